@@ -1,0 +1,1 @@
+"""Open, run and serve NeMo, Megatron and Hugging Face language models on any machine."""

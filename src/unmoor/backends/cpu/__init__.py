@@ -1,0 +1,1 @@
+"""The CPU back end: vector kernels written in Python and compiled for the machine at hand."""

@@ -1,0 +1,91 @@
+"""All that the engine knows of a back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unmoor.model.spec import Spec
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # None keeps the stored weights
+    quantize: Literal["int8", "int4"] | None = None
+    threads: int | None = None  # None uses the cores that this process may use
+    cache_tokens: int | None = None  # room in the KV cache; None sizes it from free memory
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one sequence, to compute in this step. An encoder's span is its whole sequence."""
+
+    token_ids: Sequence[int]
+    start: int  # the first token's position; the tokens before it are in the KV cache already
+    blocks: Sequence[int]  # the cache blocks that hold the sequence, at least up to the span's end
+    outputs: int  # how many of the span's last tokens need a row of output
+    type_ids: Sequence[int] | None = None
+
+
+@dataclass(slots=True)
+class Adjustment:
+    """Changes to a few logits. Each of `ids` is distinct; its logit is first weakened and then offset."""
+
+    ids: NDArray[np.int32]
+    weaken: NDArray[np.float32]  # divides a positive logit and multiplies a negative one
+    offsets: NDArray[np.float32]  # -inf bans the token
+
+
+@dataclass(slots=True)
+class Pick:
+    """How to choose a token from one row of logits. The filters apply in this order."""
+
+    adjustment: Adjustment | None = None
+    allowed: NDArray[np.int32] | None = None  # bit t % 32 of word t // 32 says whether token t may be chosen
+    temperature: float = 0.0  # 0 takes the largest logit, and the lowest id among equals
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    random: float = 0.0  # uniform in [0, 1); the only source of chance
+    logprobs: int | None = None  # report the chosen token's log-probability, and that many of the likeliest tokens'
+    forced: int | None = None  # choose this token, as when a prompt is scored
+
+
+@dataclass(slots=True)
+class Choice:
+    """Log-probabilities are the model's own, before any adjustment, temperature or filter."""
+
+    token_id: int  # -1 if every token was banned, or the logits are not numbers
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()
+
+
+class Logits(Protocol):
+    """The rows of output that a step's spans asked for, in order. They are valid until the next step."""
+
+    def choose(self, picks: Sequence[Pick]) -> list[Choice]:
+        """One choice for each row."""
+
+    def numpy(self) -> NDArray[np.float32]:
+        """A copy, `[rows, vocabulary]`."""
+
+
+class Backend(Protocol):
+    """Runs one step at a time, for one thread."""
+
+    spec: Spec
+    block_size: int  # tokens in a block of the KV cache
+    block_count: int  # memory is committed only as blocks are first written, so reuse the ones used before
+    max_step_tokens: int  # the most tokens in one step; for an encoder, at least its context length
+    max_step_outputs: int  # the most rows of logits in one step; for an encoder, `max_step_tokens`
+
+    def logits(self, spans: Sequence[Span]) -> Logits:
+        """Runs a step. Every span's keys and values are written before any span attends."""
+
+    def hidden(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        """Runs a step without the head, and returns the final hidden states, `[rows, hidden size]`."""
+
+    def close(self) -> None:
+        """Frees the memory and the threads."""

@@ -1,0 +1,1 @@
+"""Query and profile a running server."""

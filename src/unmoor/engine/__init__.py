@@ -1,0 +1,1 @@
+"""The engine turns requests into steps of a back end, and steps into text."""

@@ -1,0 +1,1 @@
+"""NeMo's names, so that only imports change."""

@@ -1,0 +1,1 @@
+"""The servers: thin protocol adapters over one engine."""
