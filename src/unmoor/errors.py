@@ -27,3 +27,11 @@ class OverloadedError(UnmoorError):
 
 class EngineError(UnmoorError):
     """The model was closed, or its engine failed."""
+
+
+class RepositoryError(UnmoorError):
+    """A model repository cannot be read or changed as asked."""
+
+
+class ServerError(UnmoorError):
+    """A server cannot be reached, started or stopped, or answered with an error."""
