@@ -1,0 +1,170 @@
+"""The ASGI application, and what it does for every route: access, limits, errors and disconnects."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import Receive, Scope, Send
+
+from unmoor.errors import NotFoundError, RequestError
+from unmoor.serve.access import Access, Needs
+from unmoor.serve.failures import MethodError, TooLargeError, failure_of
+from unmoor.serve.json_input import parse_object
+from unmoor.serve.prompts import off_loop
+
+__all__ = ["MAX_BODY_BYTES", "Application", "Route", "event_stream", "json_response", "parse_object"]
+
+MAX_BODY_BYTES = 64 << 20
+WATCH_AFTER_SECONDS = 0.02  # a quicker request is spared the task that watches for a disconnect
+ZLIB_WINDOWS = {"gzip": 31, "deflate": 15}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_TOO_LARGE = f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB."
+
+
+def _plain_error(error: Exception, status: int) -> dict[str, Any]:
+    return {"error": str(error)}
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[[Request, bytes], Awaitable[Response]]  # cancelled if the client disconnects
+    needs: Needs = "key"
+    error_body: Callable[[Exception, int], dict[str, Any]] = _plain_error
+
+
+class Application:
+    def __init__(self, routes: Iterable[Route], access: Access) -> None:
+        self._routes = [(compile_path(route.path)[0].match, route) for route in routes]
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error_body: Callable[[Exception, int], dict[str, Any]] = _plain_error
+        watch = _DisconnectWatch(receive)
+        try:
+            try:
+                route = self._route(scope)
+                error_body, headers = route.error_body, dict(scope["headers"])
+                self._access.check_browser(headers.get(b"host", b""), headers.get(b"origin"))
+                self._access.check(route.needs, headers.get(b"authorization", b""))
+                body = await _read_body(headers, receive)
+                watch.start()
+                response = await route.handler(Request(scope), body)
+            except Exception as error:
+                status = failure_of(error).status
+                response = json_response(error_body(error, status), status)
+                response.headers.update(_ERROR_HEADERS.get(status, {}))
+            await response(scope, receive, send)
+        except asyncio.CancelledError:
+            pass  # the client has gone, or the server has closed the connection
+        finally:
+            watch.stop()
+
+    def _route(self, scope: Scope) -> Route:
+        path, methods = scope["path"], []
+        for match, route in self._routes:
+            if found := match(path):
+                if route.method == scope["method"]:
+                    scope["path_params"] = found.groupdict()
+                    return route
+                methods.append(route.method)
+        if methods:
+            raise MethodError(f"Method Not Allowed: use {methods[0]}.")
+        raise NotFoundError("Not Found")
+
+
+class _DisconnectWatch:
+    """Cancels the current task when its client disconnects."""
+
+    __slots__ = ("_pending", "_receive")
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._pending = asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, self._spawn, asyncio.current_task())
+
+    def stop(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+
+    def _spawn(self, task: "asyncio.Task[Any] | None") -> None:
+        async def watch() -> None:
+            if (await self._receive())["type"] == "http.disconnect" and task:
+                task.cancel()
+
+        self._pending = asyncio.create_task(watch())
+
+
+async def _read_body(headers: dict[bytes, bytes], receive: Receive) -> bytes:
+    if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+        raise TooLargeError(_TOO_LARGE)
+    chunks, size, more = [], 0, True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise asyncio.CancelledError
+        chunks.append(message["body"])
+        more = message.get("more_body", False)
+        if (size := size + len(chunks[-1])) > MAX_BODY_BYTES:
+            raise TooLargeError(_TOO_LARGE)
+    body = b"".join(chunks)
+    if (encoding := headers.get(b"content-encoding", b"identity").lower()) == b"identity":
+        return body
+    return await off_loop(size, _decompress, body, encoding.decode("latin-1"))
+
+
+def _decompress(body: bytes, encoding: str) -> bytes:
+    if encoding not in ZLIB_WINDOWS:
+        raise RequestError(f"Content-Encoding {encoding!r} is not supported; use gzip or deflate.")
+    stream = zlib.decompressobj(ZLIB_WINDOWS[encoding])
+    try:
+        body = stream.decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise RequestError(f"The request body is not valid {encoding} data: {error}.") from None
+    if len(body) > MAX_BODY_BYTES:
+        raise TooLargeError(_TOO_LARGE)
+    if not stream.eof or stream.unused_data:
+        raise RequestError(f"The request body is not one whole {encoding} stream.")
+    return body
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY), status, media_type="application/json")
+
+
+async def event_stream(events: AsyncGenerator[bytes, None], on_error: Callable[[Exception], bytes]) -> Response:
+    """Server-sent events. An error before the first is raised here, so it gets a status; a later one ends the stream."""
+    return _EventStream(await anext(events, b""), events, on_error)
+
+
+class _EventStream(Response):
+    """Starlette's StreamingResponse would watch for a disconnect a second time, and leave its generator open."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None], on_error: Callable[[Exception], bytes]) -> None:
+        self.status_code = 200
+        self.init_headers({"Cache-Control": "no-cache"})
+        self._first, self._rest, self._on_error = first, rest, on_error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        last = b""
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": self._first, "more_body": True})
+            async for event in self._rest:
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+        except Exception as error:
+            last = self._on_error(error)
+        finally:
+            await self._rest.aclose()
+        await send({"type": "http.response.body", "body": last})

@@ -1,0 +1,38 @@
+"""JSON from clients."""
+
+import codecs
+from typing import Any
+
+import numpy as np
+import orjson
+
+from unmoor.errors import RequestError
+
+MAX_NESTING = 64
+MAX_VALUES = 1 << 21  # parsing holds the interpreter, and a value takes far more memory than its text
+
+
+def parse_object(text: bytes, what: str = "The request body") -> dict[str, Any]:
+    if len(text) > MAX_VALUES or text.count(b"[") + text.count(b"{") > MAX_NESTING:
+        _check_structure(text, what)
+    try:
+        value = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"{what} is not valid JSON: {error}.") from None
+    if type(value) is not dict:
+        raise RequestError(f"{what} must be a JSON object.")
+    return value
+
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+
+
+def _check_structure(text: bytes, what: str) -> None:
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    if len(marks) > MAX_VALUES:
+        raise RequestError(f"{what} holds too many values; send large tensors as binary data.")
+    steps = np.isin(marks, list(b"[{")).astype(np.int32) - np.isin(marks, list(b"]}"))
+    if steps.cumsum().max(initial=0) > MAX_NESTING:
+        raise RequestError(f"{what} is nested more than {MAX_NESTING} levels deep.")

@@ -1,0 +1,230 @@
+"""The models that a server holds, and the one path by which a tensor request reaches them."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from unmoor.errors import NotFoundError, RequestError, UnmoorError
+from unmoor.serve.failures import ModelError, UnavailableError
+from unmoor.serve.statistics import Statistics, Trace
+from unmoor.serve.tensors import Replies, TensorModel, TensorRequest
+
+if TYPE_CHECKING:
+    from unmoor.api import Model
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+Versions = Mapping[int, Callable[[], TensorModel]]
+
+DRAIN_SECONDS = 30  # how long requests in flight may hold up an unload or a shutdown
+
+
+class Repository(Protocol):
+    """Where models come from. Every call may block."""
+
+    def names(self) -> Iterable[str]: ...
+
+    def versions(self, name: str) -> Versions:
+        """The versions to serve of one of `names()`, each with the function that loads it."""
+
+
+@dataclass(frozen=True)
+class FixedRepository:
+    models: Mapping[str, Versions]
+
+    def names(self) -> Iterable[str]:
+        return self.models.keys()
+
+    def versions(self, name: str) -> Versions:
+        return self.models[name]
+
+
+@dataclass(eq=False)
+class Served:
+    """One loaded version of a model."""
+
+    name: str
+    version: str
+    tensor_model: TensorModel
+    statistics: Statistics = field(default_factory=Statistics)
+    loaded_at: float = field(default_factory=time.time)
+
+    @property
+    def model(self) -> "Model | None":
+        return self.tensor_model.model
+
+    def track(self, rows: int = 1) -> Trace:
+        return Trace(self.statistics, rows)
+
+    async def infer(self, request: TensorRequest) -> Replies:
+        """The model's replies, cut to the outputs asked for. The last is always flagged, and may have no outputs."""
+        rows = self.tensor_model.signature.check(request.inputs, request.outputs)
+        final = False
+        with self.track(rows) as request.trace:
+            async with contextlib.aclosing(self.tensor_model.infer(request)) as replies:
+                async for outputs, final in replies:
+                    request.trace.respond()
+                    if request.outputs:
+                        outputs = {name: outputs[name] for name in request.outputs if name in outputs}
+                    if final := final or not self.tensor_model.signature.decoupled:
+                        break
+                    yield outputs, False
+        # Counted before it is sent: a client may read the statistics as soon as it has the last reply.
+        yield outputs if final else {}, True
+
+
+class Registry:
+    """Used only from the server's event loop."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._loaded: dict[str, dict[str, Served]] = {}  # versions in rising order
+        self._absent: dict[str, list[dict[str, str]]] = {}  # index entries of the models that are not ready
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._changes: set[asyncio.Task[None]] = set()
+        self.accepting = False  # true from the end of start-up to the start of shutdown
+
+    @property
+    def live(self) -> bool:
+        return all(served.tensor_model.healthy for served in self.served())
+
+    @property
+    def ready(self) -> bool:
+        return self.accepting and self.live
+
+    def served(self) -> list[Served]:
+        return [served for _, versions in sorted(self._loaded.items()) for served in versions.values()]
+
+    def versions(self, name: str) -> list[str]:
+        return list(self._loaded.get(name, ()))
+
+    def get(self, name: str, version: str = "") -> Served:
+        """The given version, or else the latest."""
+        if version and not (version.isascii() and version.isdigit()):
+            raise RequestError(f"A model's version is a whole number, not {version!r}.")
+        if versions := self._loaded.get(name):
+            if served := versions.get(version) if version else next(reversed(versions.values())):
+                return served
+            raise NotFoundError(f"Model {name!r} has no version {version}; it has {', '.join(versions)}.")
+        if entries := self._absent.get(name):
+            if entries[0]["state"] == "LOADING":
+                raise UnavailableError(f"Model {name!r} is still loading.")
+            raise NotFoundError(f"Model {name!r} is not loaded: {entries[0].get('reason', 'unloading')}")
+        raise NotFoundError(f"Unknown model {name!r}; this server has {', '.join(self._loaded) or 'none loaded'}.")
+
+    def is_ready(self, name: str, version: str = "") -> bool:
+        try:
+            return self.get(name, version).tensor_model.healthy
+        except UnmoorError:
+            return False
+
+    async def names(self) -> set[str]:
+        return await _in_thread(lambda: set(self._repository.names()))
+
+    async def index(self, ready_only: bool = False) -> list[dict[str, str]]:
+        entries = []
+        for name in sorted(await self.names() | self._loaded.keys()):
+            for served in self._loaded.get(name, {}).values():
+                failed = {} if served.tensor_model.healthy else {"state": "UNAVAILABLE", "reason": "its engine failed"}
+                entries.append({"name": name, "version": served.version, "state": "READY", **failed})
+            if name not in self._loaded:
+                entries += [{"name": name, **entry} for entry in self._absent.get(name, [{}])]
+        return [entry for entry in entries if not ready_only or entry.get("state") == "READY"]
+
+    async def load(self, name: str) -> None:
+        """Loads a model, or loads it afresh. The old copy serves until the new one is ready, and stays if it fails."""
+        await self._change(name, self._load)
+
+    async def unload(self, name: str) -> None:
+        """Returns once the requests in flight have ended and the memory is free."""
+        await self._change(name, self._unload)
+
+    async def close(self) -> None:
+        for change in self._changes:
+            change.cancel()
+        served, self._loaded = self.served(), {}
+        await _close(served)
+
+    async def _change(self, name: str, change: Callable[[str], Coroutine[None, None, None]]) -> None:
+        async def locked() -> None:
+            async with self._locks[name]:
+                await change(name)
+
+        if name not in self._loaded and name not in await self.names():
+            raise NotFoundError(f"The model repository has no model named {name!r}.")
+        task = asyncio.create_task(locked())
+        self._changes.add(task)
+        task.add_done_callback(self._changes.discard)
+        await asyncio.shield(task)  # a client that hangs up must not leave a model half loaded
+
+    async def _load(self, name: str) -> None:
+        logger.info("Loading %s", name)
+        self._absent[name] = [{"state": "LOADING"}]
+        fresh: dict[str, Served] = {}
+        try:
+            for version, loader in sorted((await _in_thread(lambda: self._repository.versions(name))).items()):
+                fresh[str(version)] = Served(name, str(version), await _in_thread(loader))
+            if not fresh:
+                raise ModelError("It has no version to serve.")
+        except Exception as error:
+            reason = str(error) if isinstance(error, UnmoorError) else f"{type(error).__name__}: {error}"
+            self._absent[name] = [{"state": "UNAVAILABLE", "reason": reason}]
+            await _close(list(fresh.values()))
+            raise ModelError(f"Could not load {name}: {reason}") from error
+        old, self._loaded[name] = self._loaded.get(name, {}), fresh
+        del self._absent[name]
+        await self._retire(name, old)
+
+    async def _unload(self, name: str) -> None:
+        if old := self._loaded.pop(name, None):
+            versions = list(old)
+            self._absent[name] = [{"version": version, "state": "UNLOADING"} for version in versions]
+            await self._retire(name, old)
+            self._absent[name] = [{"version": v, "state": "UNAVAILABLE", "reason": "unloaded"} for v in versions]
+            logger.info("Unloaded %s", name)
+
+    async def _retire(self, name: str, old: dict[str, Served]) -> None:
+        # A repository may hand out the same object again, and then it stays open.
+        kept = [served.tensor_model for served in self._loaded.get(name, {}).values()]
+        retired = [served for served in old.values() if served.tensor_model not in kept]
+        old.clear()
+        if retired:
+            await drain(retired)
+            await _close(retired)
+            gc.collect()
+
+
+async def drain(models: Iterable[Served]) -> None:
+    """Waits, for a limited time, until the models have no request in flight."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(DRAIN_SECONDS):
+            for served in models:
+                await served.statistics.idle.wait()
+
+
+async def _close(models: list[Served]) -> None:
+    while models:
+        await _in_thread(models.pop().tensor_model.close)
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but on a daemon thread, so that a long load cannot hold up Ctrl-C."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="unmoor-repository", daemon=True).start()
+    return await asyncio.wrap_future(future)
