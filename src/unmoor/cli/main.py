@@ -1,0 +1,43 @@
+"""The `unmoor` command. Its modules import what is heavy only inside the command that needs it."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import unmoor
+from unmoor.errors import UnmoorError
+
+app = typer.Typer(help=unmoor.__doc__, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"unmoor {unmoor.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log details, and tracebacks of errors.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    logging.getLogger("unmoor").setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+def run(argv: Sequence[str]) -> int:
+    """Runs a command and returns its exit status. Errors are raised."""
+    return typer.main.get_command(app).main(list(argv), "unmoor", standalone_mode=False) or 0
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        typer.main.get_command(app).main(prog_name="unmoor")
+    except (UnmoorError, OSError, MemoryError) as error:
+        logging.getLogger(__name__).debug("The error came from here:", exc_info=True)
+        sys.exit(f"Error: {str(error) or 'Out of memory.'}")
