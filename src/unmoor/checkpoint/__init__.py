@@ -1,1 +1,16 @@
 """Find, open and write checkpoints."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from unmoor.checkpoint.record import Checkpoint
+
+
+def open_checkpoint(
+    source: str | Path, tokenizer: str | Path | None = None, adapter: str | Path | None = None, heads: int | None = None
+) -> "Checkpoint":
+    """Finds or downloads a checkpoint of any format and reads its description, but none of its weights."""
+    from unmoor.checkpoint import opening  # here, so that the catalog and the sources can be had without NumPy
+
+    return opening.open_source(source, tokenizer, adapter, heads)

@@ -1,0 +1,83 @@
+"""Safetensors files. The library's NumPy side copies what it reads, and holds a whole file in memory to write it."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from unmoor.checkpoint.containers.region import Region, damaged, parsing
+from unmoor.errors import CheckpointError
+from unmoor.model.weights import Tensor, Weights
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+WRITE_BYTES = 16 << 20
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
+}
+
+
+def load_safetensors(region: Region) -> dict[str, Tensor]:
+    header_size = int.from_bytes(region.slice(0, 8).bytes(), "little")
+    if header_size > MAX_HEADER_BYTES:
+        raise damaged(region.name, "it does not start with a safetensors header")
+    header = region.slice(8, header_size)
+    data = region.slice(8 + header_size, region.size - 8 - header_size)
+    tensors, claimed = {}, 0
+    with parsing(region.name):
+        for name, entry in json.loads(header.bytes()).items():
+            if name == "__metadata__":
+                continue
+            if (dtype := DTYPES.get(entry["dtype"])) is None:
+                raise CheckpointError(f"Tensor {name} has the type {entry['dtype']}, which Unmoor does not read.")
+            shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
+            if len(shape) > 8 or not all(type(size) is int and size >= 0 for size in shape):
+                raise damaged(region.name, f"{name} has no valid shape")
+            if math.prod(shape) * dtype.itemsize != end - start:
+                raise damaged(region.name, f"the shape of {name} does not fit its bytes")
+            tensors[name] = Tensor(shape, dtype, partial(data.slice(start, end - start).map, dtype, shape))
+            claimed += end - start
+    if claimed > data.size:
+        raise damaged(region.name, "its tensors overlap")
+    return tensors
+
+
+def save_safetensors(path: Path, tensors: Weights, count: Callable[[int], None]) -> None:
+    """Reads and writes one tensor at a time, and tells `count` of the bytes written."""
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, tensor in ordered:
+        end = start + byte_size(tensor)
+        entries[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+        start = end
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(len(header) + 8) % 64)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _, tensor in ordered:
+            _write_rows(file.write, tensor.read(), count)
+
+
+def byte_size(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _write_rows(write: Callable[[memoryview], int], array: NDArray[Any], count: Callable[[int], None]) -> None:
+    """A few rows at a time, so that a strided array is never copied whole."""
+    if array.size:
+        step = max(1, WRITE_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), step):
+            count(write(np.ascontiguousarray(array[start : start + step]).view(np.uint8).data))

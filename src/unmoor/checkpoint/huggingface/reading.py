@@ -1,0 +1,144 @@
+"""Opening a Hugging Face folder."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unmoor.checkpoint.huggingface.config import Config, read_json
+from unmoor.checkpoint.huggingface.families import FAMILIES
+from unmoor.checkpoint.huggingface.family import Family
+from unmoor.checkpoint.huggingface.files import load_weights
+from unmoor.checkpoint.huggingface.layout import idle_shapes, slots, stored_name
+from unmoor.checkpoint.huggingface.peft import apply_adapter
+from unmoor.checkpoint.huggingface.pooling import read_pooling
+from unmoor.checkpoint.record import Checkpoint
+from unmoor.errors import CheckpointError
+from unmoor.model.spec import Spec
+from unmoor.model.weights import Tensor
+from unmoor.text.loading import has_tokenizer, load_tokenizer
+from unmoor.text.tokenizer import Tokenizer
+
+EXTRA_LAYERS = ("pooler", "binary_head")
+_FLOATS = ("float32", "float16", "bfloat16")
+_SPELLINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias", ".decoder.bias": ".bias"}
+# Saved by older releases of transformers, and computed afresh by all.
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq|embeddings\.position_ids)")
+
+
+def open_huggingface(folder: Path, adapter: Path | None) -> Checkpoint:
+    config = Config.read(folder / "config.json")
+    family = _family_of(config)
+    spec = family.read(config.values)
+    container, stored = load_weights(folder, "model", "pytorch_model")
+    stored = _respell(stored, family)
+    head, tokens = (f"{stored_name(family, spec, layer)}.weight" for layer in ("head", "tokens"))
+
+    if spec.tied_embeddings and (table := stored.get(tokens) or stored.get(head)):
+        stored.setdefault(tokens, table)
+        # As in transformers, a stored head that differs from the table wins over the config.
+        if head not in stored or _same_ends(stored[head], table):
+            stored[head] = table
+    if adapter:
+        stored = apply_adapter(adapter, stored, family)
+    if head not in stored or (
+        spec.head == "masked_lm" and f"{stored_name(family, spec, 'head_dense')}.weight" not in stored
+    ):
+        spec = replace(spec, head="none")
+    spec = replace(spec, tied_embeddings=spec.head != "none" and stored[head] is stored.get(tokens))
+
+    weights = _take_weights(stored, family, spec, config.values)
+    extra_weights = {
+        f"{layer}.{kind}": stored.pop(name)
+        for layer in EXTRA_LAYERS
+        for kind in ("weight", "bias")
+        if layer in family.outer_names and (name := f"{stored_name(family, spec, layer)}.{kind}") in stored
+    }
+    idle = {head, *idle_shapes(family, spec)}
+    if unused := [name for name in stored if name not in idle]:
+        raise CheckpointError(
+            f"{folder} holds {unused[0]}, which is no part of the {family.model_type} model in its config.json. "
+            "Heads for classification and other tasks are not implemented."
+        )
+
+    has_one = has_tokenizer(path.name for path in folder.iterdir())
+
+    def tokenizer() -> Tokenizer:
+        if not has_one:
+            raise CheckpointError(f"{folder} holds no tokenizer. Supply one with --tokenizer.")
+        return load_tokenizer(folder)
+
+    return Checkpoint(
+        format=f"Hugging Face ({container})",
+        spec=spec,
+        weights=weights,
+        load_tokenizer=tokenizer,
+        tokenizer_description="Hugging Face" if has_one else None,
+        generation_config=_generation_config(folder, config),
+        pooling=read_pooling(folder),
+        extra_weights=extra_weights,
+    )
+
+
+def _family_of(config: Config) -> Family:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if config.flag(key):
+            config.refuse(key, "Open the unquantized model, and pass --quantize.")
+    model_type = config.get("model_type", str)
+    if model_type not in FAMILIES:
+        raise CheckpointError(
+            f"Unmoor does not implement the architecture {model_type!r}. It knows {', '.join(sorted(FAMILIES))}."
+        )
+    return FAMILIES[model_type]
+
+
+def _respell(stored: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    """The names that today's transformers would give, whichever release and class saved the tensors."""
+    prefix = "" if any(name.startswith(family.prefix) for name in stored) else family.prefix
+    heads = tuple(name[1:].partition(".")[0] for name in family.outer_names.values() if name.startswith("/"))
+    respelled = {}
+    for name in sorted(stored):  # so a masked-LM head's decoder.bias, which is the one used, replaces its twin
+        today = name if name.startswith(heads) else prefix + name
+        for old, new in _SPELLINGS.items():
+            today = today.replace(old, new)
+        if not _BUFFERS.fullmatch(today):
+            respelled[today] = stored[name]
+    return respelled
+
+
+def _same_ends(first: Tensor, second: Tensor) -> bool:
+    """The first and last rows tell a copy from a separately trained matrix, without reading either whole."""
+    if first.shape != second.shape or len(first.shape) != 2 or 0 in first.shape:
+        return False
+    return np.array_equal(first.read()[[0, -1]], second.read()[[0, -1]])
+
+
+def _take_weights(
+    stored: dict[str, Tensor], family: Family, spec: Spec, config: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """Moves the model's tensors out of `stored`, under our names."""
+    if spec.experts and spec.layers * spec.experts.count > len(stored):
+        raise CheckpointError(f"The weights do not hold {spec.experts.count} separate experts for each layer.")
+    weights: dict[str, Tensor] = {}
+    for name, slot in slots(family, spec, config).items():
+        if (tensor := stored.pop(name, None)) is None:
+            raise CheckpointError(f"The weights lack {name}, which the model in config.json needs.")
+        if tensor.shape != slot.shape:
+            raise CheckpointError(f"Tensor {name} has shape {tensor.shape}, but config.json implies {slot.shape}.")
+        if tensor.dtype.name not in _FLOATS:
+            raise CheckpointError(f"Tensor {name} is {tensor.dtype.name}; Unmoor reads {', '.join(_FLOATS)}.")
+        weights.update(slot.split(tensor))
+    return weights
+
+
+def _generation_config(folder: Path, config: Config) -> dict[str, Any]:
+    ids = {key: config.values.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    path = folder / "generation_config.json"
+    values = ids | (read_json(path, dict) if path.exists() else {})
+    ends = values["eos_token_id"]
+    if ends is not None and not all(type(end) is int for end in (ends if isinstance(ends, list) else [ends])):
+        raise CheckpointError(f"{folder} gives eos_token_id as {ends!r}; it must be a token id or a list of them.")
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,48 @@
+"""From a source to a Checkpoint: find the files, then the reader that knows them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from unmoor.checkpoint.catalog import CATALOG
+from unmoor.checkpoint.huggingface.reading import open_huggingface
+from unmoor.checkpoint.record import Checkpoint, Supplied
+from unmoor.checkpoint.sources import is_local, locate, open_tokenizer
+from unmoor.errors import CheckpointError
+from unmoor.model.graph import check_weights
+
+
+def open_source(
+    source: str | Path, tokenizer: str | Path | None, adapter: str | Path | None, heads: int | None
+) -> Checkpoint:
+    path = locate(source)
+    if not is_local(source) and (entry := CATALOG.get(str(source))):
+        tokenizer = tokenizer or (source if entry.vocabulary else None)
+        heads = heads or entry.heads
+    supplied = Supplied(open_tokenizer(tokenizer) if tokenizer else None, heads)
+    checkpoint = _open_path(path, supplied, locate(adapter, "adapter") if adapter else None)
+    if heads is not None and heads != checkpoint.spec.heads:
+        raise CheckpointError(f"--heads is {heads}, but {source} records {checkpoint.spec.heads}. Leave the flag out.")
+    check_weights(checkpoint.spec, checkpoint.weights)
+    return checkpoint
+
+
+def _open_path(path: Path, supplied: Supplied, adapter: Path | None) -> Checkpoint:
+    folder = path.parent if path.name == "config.json" or path.suffix in (".safetensors", ".bin") else path
+    if (folder / "config.json").exists():
+        checkpoint = open_huggingface(folder, adapter)
+        if given := supplied.tokenizer:
+            return replace(checkpoint, load_tokenizer=lambda: given, tokenizer_description=given.kind)
+        return checkpoint
+    if (folder / "adapter_config.json").exists():
+        raise CheckpointError(f"{path} is a PEFT adapter. Name its base model, and pass this folder as --adapter.")
+
+    from unmoor.checkpoint.megatron import open_megatron  # with YAML and the archives, which the above can do without
+
+    if found := open_megatron(path, supplied, adapter):
+        return found
+    if len(archives := list(path.glob("*.nemo"))) == 1:
+        return _open_path(archives[0], supplied, adapter)
+    raise CheckpointError(
+        f"{path} is not a checkpoint that Unmoor knows. It opens .nemo files, NeMo 2, Megatron-LM and Megatron-Bridge "
+        "folders, and Hugging Face folders with a config.json."
+    )
