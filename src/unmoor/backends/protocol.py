@@ -16,6 +16,7 @@ class BackendOptions:
     quantize: Literal["int8", "int4"] | None = None
     threads: int | None = None  # None uses the cores that this process may use
     cache_tokens: int | None = None  # room in the KV cache; None sizes it from free memory
+    memory_share: float = 1.0  # of that default room, where several models share a machine
 
 
 @dataclass(slots=True)
