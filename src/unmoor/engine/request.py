@@ -1,12 +1,38 @@
 """The one request record that every protocol builds, and the one stream that every protocol reads."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from numbers import Integral, Real
+from typing import Any, Literal
 
+from unmoor.errors import RequestError
 from unmoor.text.grammar import Grammar
 
 FinishReason = Literal["stop", "length"]
+
+MAX_SEQUENCES = 2048  # in one request to a server: prompts times n, or texts to embed
+MAX_TEXT_LENGTH = 1024  # of a stop string, a bad word or a salt
+
+_WHOLE_RANGES = {
+    "max_tokens": (0, 2**63 - 1),
+    "min_tokens": (0, 2**63 - 1),
+    "n": (1, 128),
+    "top_k": (0, 2**63 - 1),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, 20),
+    "prompt_logprobs": (0, 20),
+}
+_REAL_RANGES = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+}
+_MOST_ITEMS = {"stop": 64, "bad_words": 1024, "stop_token_ids": 1024, "logit_bias": 2**16}
+_OPTIONAL = {"max_tokens", "seed", "logprobs", "prompt_logprobs", "grammar", "cache_salt"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +62,13 @@ class Settings:
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     cache_salt: str | None = None  # requests share cached prefixes only if their salts are equal
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None or name not in _OPTIONAL:
+                object.__setattr__(self, name, _checked(name, value))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens, {self.max_tokens}.", "min_tokens")
+
 
 @dataclass(frozen=True, slots=True)
 class TokenScore:
@@ -56,3 +89,60 @@ class Output:
     prompt_token_ids: Sequence[int]  # on every piece
     cached_tokens: int  # how many of those came from the prefix cache; on every piece
     prompt_logprobs: list[TokenScore] | None = None  # on the first piece
+
+
+def _checked(name: str, value: Any) -> Any:
+    """A setting in plain types, copied so that the caller cannot change it while the engine reads it."""
+    if name in _WHOLE_RANGES:
+        return whole_number(name, value, *_WHOLE_RANGES[name])
+    if name in _REAL_RANGES:
+        return _real_number(name, value, *_REAL_RANGES[name])
+    match name:
+        case "stop" | "bad_words":
+            return tuple(_text(name, text) for text in _items(name, [value] if isinstance(value, str) else value))
+        case "stop_token_ids":
+            return tuple(whole_number(name, token, 0) for token in _items(name, value))
+        case "logit_bias":
+            _require(isinstance(value, Mapping), name, "a mapping from token ids to numbers", value)
+            pairs = _items(name, list(value.items()))
+            return {whole_number(name, token, 0): _real_number(name, bias, -100, 100) for token, bias in pairs}
+        case "cache_salt":
+            return _text(name, value)
+        case "grammar":
+            _require(isinstance(value, Grammar), name, "an unmoor.Grammar", value)
+        case _:
+            _require(isinstance(value, bool), name, "true or false", value)
+    return value
+
+
+def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
+    wanted = f"a whole number from {low} " + ("up" if high == 2**63 - 1 else f"to {high}")
+    _require(_is_number(value, Integral) and low <= value <= high, name, wanted, value)
+    return int(value)
+
+
+def _real_number(name: str, value: Any, low: float, high: float) -> float:
+    _require(_is_number(value, Real) and low <= value <= high, name, f"a number from {low} to {high}", value)
+    return float(value)
+
+
+def _is_number(value: Any, kind: type) -> bool:
+    return type(value) is int or (isinstance(value, kind) and not isinstance(value, bool))
+
+
+def _text(name: str, value: Any) -> Any:
+    fits = isinstance(value, str) and 0 < len(value) <= MAX_TEXT_LENGTH
+    _require(fits, name, f"text of 1 to {MAX_TEXT_LENGTH} characters", value)
+    return value
+
+
+def _items(name: str, value: Any) -> Any:
+    _require(isinstance(value, list | tuple | set | frozenset | range), name, "a list", value)
+    if len(value) > _MOST_ITEMS[name]:
+        raise RequestError(f"{name} has {len(value)} items; the limit is {_MOST_ITEMS[name]}.", name)
+    return value
+
+
+def _require(holds: bool, name: str, wanted: str, value: Any) -> None:
+    if not holds:
+        raise RequestError(f"{name} takes {wanted}, not {reprlib.repr(value)}.", name)

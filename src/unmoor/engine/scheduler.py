@@ -1,0 +1,290 @@
+"""The one scheduling rule: each step spends a budget of tokens on what jobs have, but have not yet computed."""
+
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from unmoor.backends.protocol import Backend, Pick, Span
+from unmoor.engine.cache import BlockPool
+from unmoor.engine.channel import Channel, wake
+from unmoor.engine.jobs import Generation, Job, Kind
+from unmoor.errors import EngineError, UnmoorError
+
+logger = logging.getLogger(__name__)
+
+SHARED_STEP_TOKENS = 256  # of prompts, in a step that running streams have to wait for
+LOOKAHEAD = 8  # waiting requests to search for a short prompt that can pass a long one
+
+
+@dataclass(slots=True)
+class Stats:
+    """Sequences and cache now, and counts since the model was loaded."""
+
+    waiting: int = 0
+    running: int = 0
+    cache_tokens_used: int = 0
+    cache_tokens_total: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    steps: int = 0
+
+
+@dataclass(slots=True)
+class Step:
+    """A step being planned, and what is left of its budget."""
+
+    kind: Kind | None  # None until the first job decides it
+    tokens: int
+    rows: int
+    jobs: list[Any]
+    spans: list[Span]
+
+
+class Scheduler:
+    """A job waits, is admitted with blocks for all its tokens, reads them, and if it generates, then streams.
+
+    Only a stream can need more blocks, so only streams are preempted. One thread calls all the methods.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.pool = BlockPool(backend.block_count, backend.block_size)
+        self.totals = Stats(cache_tokens_total=backend.block_count * backend.block_size)
+        self.retired = 0  # jobs that finished, failed or were cancelled
+        self.requests: dict[Channel, set[Job]] = {}  # the unfinished jobs of each
+        self._backend = backend
+        self._most_running = min(backend.max_step_tokens, backend.max_step_outputs)
+        self._waiting: OrderedDict[Channel, deque[Job]] = OrderedDict()  # requests take turns
+        self._reading: list[Job] = []
+        self._streams: list[Generation] = []
+        self._last_kind: Kind | None = None
+        self._news: set[Channel] = set()
+
+    @property
+    def running(self) -> int:
+        return len(self._reading) + len(self._streams)
+
+    def add(self, channel: Channel, jobs: Sequence[Job]) -> None:
+        followers = {follower for job in jobs if isinstance(job, Generation) for follower in job.followers}
+        for job in jobs:
+            job.channel = channel
+        self.requests[channel] = set(jobs)
+        self._waiting[channel] = deque(job for job in jobs if job not in followers)
+
+    def end(self, channel: Channel, error: Exception | None = None) -> None:
+        """Drops whatever is left of a request, and tells its reader."""
+        if (jobs := self.requests.pop(channel, None)) is None:
+            return
+        if jobs:
+            self._waiting.pop(channel, None)
+            self._reading = [job for job in self._reading if job not in jobs]
+            self._streams = [job for job in self._streams if job not in jobs]
+        for job in jobs:
+            job.done = True
+            self.pool.release(job.lease)
+        self.retired += len(jobs)
+        channel.queue.put(error)
+        self._news.add(channel)
+
+    def wake_readers(self) -> None:
+        wake(self._news)
+        self._news.clear()
+
+    def step(self) -> None:
+        step = self._plan()
+        picks: list[Pick] = []
+        if step.kind == "choices":
+            for job, span in zip(step.jobs, step.spans, strict=True):
+                job.add_picks(span, picks)
+        # Last of all, so that readers do their work while the back end runs without the GIL.
+        self.wake_readers()
+        if not step.spans:
+            return
+        rows: Any
+        if step.kind == "hidden":
+            rows = self._backend.hidden(step.spans)
+        else:
+            logits = self._backend.logits(step.spans)
+            rows = logits.numpy() if step.kind == "logits" else logits.choose(picks) if picks else []
+        self._last_kind = step.kind
+        self.totals.steps += 1
+        self._settle(step, rows)
+
+    def audit(self) -> None:
+        """Asserts that every unfinished job is in one place, and that the running ones hold all the held blocks."""
+        placed = [*self._reading, *self._streams, *(job for queue in self._waiting.values() for job in queue)]
+        placed += [follower for job in placed if isinstance(job, Generation) for follower in job.followers]
+        assert sorted(map(id, placed)) == sorted(id(job) for jobs in self.requests.values() for job in jobs)
+        assert not any(job.done for job in placed) and all(self._waiting.values())
+        assert self.running <= self._most_running
+        self.pool.audit(job.lease for job in placed[: self.running])
+
+    def _plan(self) -> Step:
+        step = Step(self._next_kind(), self._backend.max_step_tokens, self._backend.max_step_outputs, [], [])
+        if self._streams and step.kind == "choices":
+            self._plan_streams(step)
+        if self._reading or self._waiting:
+            if self._streams:
+                step.tokens = min(step.tokens, SHARED_STEP_TOKENS)
+            if self._reading and self._backend.spec.causal:
+                self._admit_short(step)
+            for job in self._reading:
+                if job not in step.jobs:
+                    self._plan_reading(step, job)
+            while self._waiting and step.tokens and step.rows and self._admit(step, next(iter(self._waiting))):
+                pass
+        return step
+
+    def _next_kind(self) -> Kind | None:
+        """The oldest job's, but streams and other kinds of work take turns."""
+        if not self._streams:
+            return self._reading[0].kind if self._reading else None
+        if self._reading and self._last_kind == "choices":
+            return next((job.kind for job in self._reading if job.kind != "choices"), "choices")
+        return "choices"
+
+    def _plan_streams(self, step: Step) -> None:
+        streams, pool = self._streams, self.pool
+        # Prompts fill the step, and leave no cheap rows for drafts.
+        crowd = len(streams) + (SHARED_STEP_TOKENS if self._reading or self._waiting else 0)
+        most_drafted = self._most_running // (self.running + bool(self._waiting)) - 1
+        for job in streams:  # preemption shortens the list from its end
+            length, lease = len(job.tokens), job.lease
+            if length > len(lease.blocks) * pool.size and not self._make_room(job):
+                break
+            token_ids = job.tokens[-1:]
+            if (draft := job.draft(most_drafted, crowd)) and pool.grow(lease, length + len(draft)):
+                token_ids += draft
+                self.totals.drafted_tokens += len(draft)
+            step.jobs.append(job)
+            step.spans.append(Span(token_ids, length - 1, lease.blocks, len(token_ids)))
+            step.tokens -= len(token_ids)
+        step.rows -= self._backend.max_step_tokens - step.tokens
+
+    def _make_room(self, job: Generation) -> bool:
+        """Preempts the youngest streams until the job has a block for its newest token, or is preempted itself."""
+        while not self.pool.grow(job.lease, len(job.tokens)):
+            youngest = self._streams.pop()
+            self.pool.release(youngest.lease)
+            self._put_first([youngest])
+            self.totals.preemptions += 1
+            if youngest is job:
+                return False
+        return True
+
+    def _put_first(self, jobs: Sequence[Job]) -> None:
+        channel = jobs[0].channel
+        self._waiting.setdefault(channel, deque()).extendleft(reversed(jobs))
+        self._waiting.move_to_end(channel, last=False)
+
+    def _admit_short(self, step: Step) -> None:
+        """Gives half of the step to prompts that fit in it whole, so that they need not wait out a long one."""
+        kept = step.tokens // 2
+        for channel in list(islice(self._waiting, LOOKAHEAD)):
+            self._admit(step, channel, longest=step.tokens - kept)
+
+    def _admit(self, step: Step, channel: Channel, longest: int | None = None) -> bool:
+        """Admits a request's next job if there is room, and tells whether the step may take more."""
+        queue = self._waiting[channel]
+        job = queue[0]
+        if self.running >= self._most_running:
+            return False
+        lease = self.pool.find(job.tokens, job.first_row if job.kind == "choices" else 0, job.lease.salt)
+        cached = lease.published * self.pool.size
+        if longest is not None and len(job.tokens) - cached > longest:
+            return False
+        # With a block to spare for each stream, a newcomer is not preempted as soon as it has read its prompt.
+        if not self.pool.acquire(lease, len(job.tokens), spare=len(self._streams)):
+            return False
+        job.lease, job.computed = lease, cached
+        self._reading.append(queue.popleft())
+        self._waiting.move_to_end(channel)
+        if not queue:
+            del self._waiting[channel]
+        if isinstance(job, Generation) and job.tokens is job.prompt:
+            self._start(job, cached)
+        return self._plan_reading(step, job)
+
+    def _start(self, job: Generation, cached: int) -> None:
+        if job.cached_tokens is None:  # a follower's prompt was counted with the first sample's
+            self.totals.prompt_tokens += len(job.prompt)
+            self.totals.cached_tokens += cached
+        job.start(cached if job.cached_tokens is None else job.cached_tokens)
+
+    def _plan_reading(self, step: Step, job: Job) -> bool:
+        if step.kind not in (None, job.kind):
+            return False
+        start, length = job.computed, len(job.tokens)
+        first_row = max(start, job.first_row)
+        end = min(length, start + step.tokens, length if job.kind == "hidden" else first_row + step.rows)
+        if end == start or (end < length and not self._backend.spec.causal):  # an encoder reads a sequence at once
+            return False
+        outputs = max(0, end - first_row)
+        step.kind = job.kind
+        step.tokens -= end - start
+        step.rows -= 0 if job.kind == "hidden" else outputs
+        step.jobs.append(job)
+        step.spans.append(Span(job.tokens[start:end], start, job.lease.blocks, outputs, job.type_ids))
+        return True
+
+    def _settle(self, step: Step, rows: Any) -> None:
+        row, size, generated = 0, self.pool.size, 0
+        for job, span in zip(step.jobs, step.spans, strict=True):
+            row += span.outputs
+            if job.done:  # another job of its request has failed
+                continue
+            length = len(job.tokens)
+            try:
+                job.take(span, rows[row - span.outputs : row])
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            self._news.add(job.channel)
+            if step.kind == "choices":
+                if (new := len(job.tokens) - length) > 1:
+                    self.totals.accepted_tokens += new - 1
+                generated += new
+                if job.computed // size > job.lease.published:
+                    self.pool.publish(job.lease, job.tokens, job.computed)
+                if job.followers and job.computed >= length:
+                    self._release_followers(job)
+            if job.done:
+                self._retire(job)
+        self.totals.generated_tokens += generated
+        if self._reading:
+            self._promote()
+
+    def _release_followers(self, job: Generation) -> None:
+        for follower in job.followers:
+            follower.cached_tokens, follower.prompt_scores = job.cached_tokens, job.prompt_scores
+        self._put_first(job.followers)
+        job.followers = []
+
+    def _retire(self, job: Any) -> None:
+        (self._streams if job in self._streams else self._reading).remove(job)
+        self.pool.release(job.lease)
+        self.retired += 1
+        self.requests[job.channel].remove(job)
+        if not self.requests[job.channel]:
+            self.end(job.channel)
+
+    def _promote(self) -> None:
+        """Jobs that have generated a token, and have only that one to compute, are streams."""
+        reading, self._reading = self._reading, []
+        for job in reading:
+            if isinstance(job, Generation) and len(job.prompt) <= job.computed == len(job.tokens) - 1:
+                self._streams.append(job)
+            else:
+                self._reading.append(job)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if not isinstance(error, UnmoorError):
+            logger.error("A request failed.", exc_info=error)
+            error = EngineError(f"The request failed with an internal {type(error).__name__}; the log has the details.")
+        self.end(job.channel, error)
