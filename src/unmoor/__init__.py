@@ -1,9 +1,9 @@
 """Open, run and serve NeMo, Megatron and Hugging Face language models on any machine."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from unmoor.errors import CheckpointError, EngineError, NotFoundError, OverloadedError, RequestError, UnmoorError
+from unmoor.lazy import import_name
 
 if TYPE_CHECKING:
     from unmoor.api import Model, load
@@ -24,7 +24,6 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, so that a command that loads no model starts without NumPy.
 _HOMES = {
     "Grammar": "text.grammar",
     "Model": "api",
@@ -36,7 +35,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return importlib.import_module("importlib.metadata").version(__name__)
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib.metadata import version
+
+        return version(__name__)
+    return import_name(__name__, name, _HOMES)

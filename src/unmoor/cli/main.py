@@ -8,9 +8,17 @@ from typing import Annotated
 import typer
 
 import unmoor
+from unmoor.cli import generate
 from unmoor.errors import UnmoorError
 
 app = typer.Typer(help=unmoor.__doc__, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
+
+app.command()(generate.generate)
+app.command()(generate.chat)
+
+llm = typer.Typer(help="NeMo's `nemo llm` commands.", no_args_is_help=True)
+llm.command("generate")(generate.llm_generate)
+app.add_typer(llm, name="llm")
 
 
 def _print_version(asked: bool) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 import typer
 
 import unmoor
-from unmoor.errors import UnmoorError
+from unmoor.text_files import read_text
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -79,10 +79,3 @@ def flattened(command: Callable[..., None]) -> Callable[..., None]:
     regrouped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return regrouped
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UnmoorError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None

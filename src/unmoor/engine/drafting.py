@@ -1,5 +1,7 @@
 """Guesses a sequence's next tokens from what followed its last few tokens before (prompt lookup)."""
 
+from itertools import count
+
 MAX_DRAFT = 15
 
 # The chance that a guess is right, by how many tokens have matched. Each sequence learns its own from these.
@@ -27,10 +29,9 @@ class Drafter:
         self._matched = 0
         # For each run of two or three tokens, the position after its latest occurrence.
         self._after: dict[tuple[int, ...], int] = {}
-        self._after.update(zip(zip(tokens, tokens[1:], strict=False), range(2, len(tokens) + 1), strict=False))
-        self._after.update(
-            zip(zip(tokens, tokens[1:], tokens[2:], strict=False), range(3, len(tokens) + 1), strict=False)
-        )
+        for length in (2, 3):
+            runs = zip(*(tokens[start:] for start in range(length)), strict=False)
+            self._after.update(zip(runs, count(length)))
 
     def advance(self) -> None:
         """Takes note of the token that was just appended."""

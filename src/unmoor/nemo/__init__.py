@@ -1,1 +1,20 @@
 """NeMo's names, so that only imports change."""
+
+from typing import Any
+
+from unmoor.lazy import import_name
+
+_HOMES = {
+    "CommonInferenceParams": "inference",
+    "InferenceRequest": "inference",
+    "SamplingParams": "inference",
+    "Status": "inference",
+    "lightning": "lightning",
+    "llm": "llm",
+    "megatron_utils": "megatron_utils",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    return import_name(__name__, name, _HOMES)
