@@ -17,9 +17,8 @@ class Vocabulary:
 class Entry:
     description: str
     source: str | None  # None for a vocabulary alone
-    # Megatron-LM's first releases record neither of these.
     vocabulary: Vocabulary | None = None
-    heads: int | None = None
+    heads: int | None = None  # for Megatron-LM's first releases, which record neither this nor a vocabulary
 
 
 def _triton_cli_names() -> dict[str, Entry]:
@@ -45,16 +44,17 @@ def _megatron_lm_names() -> dict[str, Entry]:
         "megatron-gpt-345m": Entry("Megatron GPT, 345M", f"ngc:nvidia/megatron_lm_345m:v0.0/{rank}", vocabulary, 16)
     }
     for case, version in (("uncased", "v0.0"), ("cased", "v0.1_cased")):
-        name, lower_case, bio = f"bert-large-{case}", case == "uncased", f"ngc:nvidia/biomegatron345m{case}:0"
+        name, lower_case = f"bert-large-{case}", case == "uncased"
         # BERT's base and large models share their vocabularies.
         stock = Vocabulary(name, f"hf:google-bert/bert-base-{case}/vocab.txt", lower_case=lower_case)
-        biomedical = Vocabulary(name, f"{bio}/vocab.txt", lower_case=lower_case)
         bert = f"ngc:nvidia/megatron_bert_345m:{version}/{rank}"
         entries |= {
             f"megatron-bert-345m-{case}": Entry(f"Megatron BERT, 345M, {case}", bert, stock, 16),
             f"megatron-bert-{case}": Entry(f"BERT's {case} vocabulary", None, stock),
             f"biomegatron-bert-345m-{case}": Entry(
-                f"BioMegatron, 345M, {case}", f"{bio}/MegatronBERT.pt", biomedical, 16
+                f"BioMegatron, 345M, {case}",
+                f"ngc:nvidia/nemo/biomegatron345m{case}:1/BioMegatron345m{case.capitalize()}.nemo",
+                Vocabulary(name, f"ngc:nvidia/biomegatron345m{case}:0/vocab.txt", lower_case=lower_case),
             ),
         }
     return entries
@@ -72,5 +72,4 @@ def _nemo_names() -> dict[str, Entry]:
 
 
 MEGATRON_LM = _megatron_lm_names()
-NEMO = _nemo_names()
-CATALOG = _triton_cli_names() | MEGATRON_LM | NEMO
+CATALOG = _triton_cli_names() | MEGATRON_LM | _nemo_names()

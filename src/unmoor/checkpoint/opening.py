@@ -15,9 +15,8 @@ def open_source(
     source: str | Path, tokenizer: str | Path | None, adapter: str | Path | None, heads: int | None
 ) -> Checkpoint:
     path = locate(source)
-    if not is_local(source) and (entry := CATALOG.get(str(source))):
-        tokenizer = tokenizer or (source if entry.vocabulary else None)
-        heads = heads or entry.heads
+    if not is_local(source) and (entry := CATALOG.get(str(source))) and entry.heads:
+        tokenizer, heads = tokenizer or source, heads or entry.heads
     supplied = Supplied(open_tokenizer(tokenizer) if tokenizer else None, heads)
     checkpoint = _open_path(path, supplied, locate(adapter, "adapter") if adapter else None)
     if heads is not None and heads != checkpoint.spec.heads:

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 import unmoor
-from unmoor.cli import generate
+from unmoor.cli import checkpoints, generate
 from unmoor.errors import UnmoorError
 
 app = typer.Typer(help=unmoor.__doc__, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
+app.add_typer(checkpoints.app)
 
 app.command()(generate.generate)
 app.command()(generate.chat)

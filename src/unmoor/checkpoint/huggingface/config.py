@@ -90,19 +90,18 @@ def read_rotary(config: Config, head_size: int, partial: bool) -> Rotary:
     if fraction != 1 and not partial:
         rope.refuse("partial_rotary_factor")
     channels, base = int(head_size * fraction), rope.number("rope_theta", 10000.0)
-    match rope.get("rope_type", str, "default"):
-        case "default" | "dynamic":  # dynamic scaling starts only past the context length
-            return Rotary(channels, base)
-        case "linear":
-            return Rotary(channels, base, position_divisor=rope.number("factor"))
-        case "llama3":
-            low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-            if high <= low:
-                rope.refuse("high_freq_factor", "It must be above low_freq_factor.")
-            context = rope.size("original_max_position_embeddings", config.size("max_position_embeddings"))
-            return Rotary(channels, base, llama3=Llama3Scaling(rope.number("factor"), low, high, context))
-        case _:
-            rope.refuse("rope_type", "The known types are default, linear, dynamic and llama3.")
+    kind = rope.get("rope_type", str, "default")
+    if kind in ("default", "dynamic"):  # dynamic scaling starts only past the context length
+        return Rotary(channels, base)
+    if kind == "linear":
+        return Rotary(channels, base, position_divisor=rope.number("factor"))
+    if kind != "llama3":
+        rope.refuse("rope_type", "The known types are default, linear, dynamic and llama3.")
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high <= low:
+        rope.refuse("high_freq_factor", "It must be above low_freq_factor.")
+    context = rope.size("original_max_position_embeddings", config.size("max_position_embeddings"))
+    return Rotary(channels, base, llama3=Llama3Scaling(rope.number("factor"), low, high, context))
 
 
 def write_rotary(rotary: Rotary, head_size: int, partial: bool) -> dict[str, Any]:

@@ -78,7 +78,8 @@ class Family:
         values: Fields = {"architectures": [self.architecture], "model_type": self.model_type, **self.only}
         for name, key in self.keys.items():
             value = getattr(spec, name)
-            values.setdefault(key, ACTIVATIONS[value][0] if name.endswith("activation") else value)
+            # No size may be 0, not even that of the token types.
+            values.setdefault(key, ACTIVATIONS[value][0] if name.endswith("activation") else value or 1)
         values["tie_word_embeddings"] = spec.tied_embeddings
         values |= token_ids
         if self.positions_follow_padding:

@@ -1,0 +1,115 @@
+"""Writing any checkpoint as a folder that stock transformers loads."""
+
+import json
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from unmoor.checkpoint.containers.safetensors import byte_size, save_safetensors
+from unmoor.checkpoint.huggingface.layout import idle_shapes, slots, stored_name
+from unmoor.checkpoint.huggingface.matching import Match, find_match
+from unmoor.checkpoint.huggingface.pooling import pooling_files
+from unmoor.checkpoint.huggingface.rewrites import zeros
+from unmoor.checkpoint.progress import byte_progress
+from unmoor.checkpoint.record import Checkpoint
+from unmoor.checkpoint.staging import staged_folder
+from unmoor.errors import CheckpointError
+from unmoor.model.weights import Tensor, Weights
+from unmoor.text.export import huggingface_files
+from unmoor.text.tokenizer import Tokenizer
+
+SHARD_BYTES = 5 * 10**9
+
+
+def convert(checkpoint: Checkpoint, out: Path, overwrite: bool = False, shard_bytes: int = SHARD_BYTES) -> Match:
+    """Writes `out` whole or not at all, and tells which architecture it holds."""
+    check_destination(out, overwrite)
+    tokenizer = checkpoint.load_tokenizer()
+    token_ids = _token_ids(checkpoint, tokenizer)
+    match = find_match(checkpoint.spec, checkpoint.weights, token_ids)
+    tensors = _tensors(match, checkpoint.extra_weights)
+    shards = _shards(tensors, shard_bytes)
+    total = sum(map(byte_size, tensors.values()))
+
+    documents: dict[str, Any] = {"config.json": _config(match, tensors)}
+    if match.spec.head == "lm":
+        settings = {**checkpoint.generation_config, **token_ids}
+        documents["generation_config.json"] = {
+            key: value for key, value in settings.items() if value is not None and key != "_from_model_config"
+        }
+    if checkpoint.pooling:
+        documents |= pooling_files(checkpoint.pooling, match.spec.hidden_size)
+    if len(shards) > 1:
+        shard_of = {name: file for file, shard in shards.items() for name in shard}
+        documents["model.safetensors.index.json"] = {"metadata": {"total_size": total}, "weight_map": shard_of}
+    files = huggingface_files(tokenizer)
+    files |= {name: json.dumps(document, indent=2).encode() + b"\n" for name, document in documents.items()}
+
+    with staged_folder(out) as folder:
+        if total > (free := shutil.disk_usage(folder).free):
+            raise CheckpointError(f"{out} needs {total / 1e9:.1f} GB, but its disk has {free / 1e9:.1f} GB free.")
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        with byte_progress(f"Writing {out.name}", total) as count:
+            for name, shard in shards.items():
+                save_safetensors(folder / name, shard, count)
+        check_destination(out, overwrite)  # it may have appeared meanwhile
+    return match
+
+
+def check_destination(out: Path, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not ((out / "config.json").is_file() and any(path.suffix in (".safetensors", ".bin") for path in out.iterdir())):
+        raise CheckpointError(f"{out} exists and is not a model folder. Choose a new or empty folder.")
+    if not overwrite:
+        raise CheckpointError(f"{out} already holds a model. Pass --overwrite to replace it.")
+
+
+def _token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
+    """All three are always written, since transformers' defaults are the ids of some other vocabulary."""
+    ids = {
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": tokenizer.eos_id,
+        "pad_token_id": tokenizer.token_id("[PAD]"),
+    }
+    return {key: checkpoint.generation_config.get(key, value) for key, value in ids.items()}
+
+
+def _config(match: Match, tensors: Weights) -> dict[str, Any]:
+    bytes_by_type: Counter[str] = Counter()
+    for tensor in tensors.values():
+        bytes_by_type[tensor.dtype.name] += byte_size(tensor)
+    config = {**match.config, "torch_dtype": bytes_by_type.most_common(1)[0][0]}
+    if match.spec.head == "none":
+        config["architectures"] = [re.sub(r"For\w+|LMHeadModel", "Model", match.family.architecture)]
+    return config
+
+
+def _tensors(match: Match, extra_weights: Weights) -> dict[str, Tensor]:
+    family, spec = match.family, match.spec
+    tensors = {name: slot.join(match.weights) for name, slot in slots(family, spec, match.config).items()}
+    if spec.head == "masked_lm" and not spec.tied_embeddings:  # transformers then unties the bias too
+        tensors[f"{stored_name(family, spec, 'head')}.bias"] = match.weights["head.bias"]
+    for name, tensor in extra_weights.items():
+        layer, _, kind = name.partition(".")
+        tensors[f"{stored_name(family, spec, layer)}.{kind}"] = tensor
+    dtype = match.weights["tokens.weight"].dtype
+    return tensors | {name: zeros(shape, dtype) for name, shape in idle_shapes(family, spec).items()}
+
+
+def _shards(tensors: Weights, shard_bytes: int) -> dict[str, dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = []
+    room = -1
+    for name, tensor in tensors.items():
+        if byte_size(tensor) > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = tensor
+        room -= byte_size(tensor)
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
