@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import unmoor
-from unmoor.cli import checkpoints, generate
+from unmoor.cli import checkpoints, generate, serve
 from unmoor.errors import UnmoorError
 
 app = typer.Typer(help=unmoor.__doc__, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -16,6 +16,7 @@ app.add_typer(checkpoints.app)
 
 app.command()(generate.generate)
 app.command()(generate.chat)
+app.command()(serve.serve)
 
 llm = typer.Typer(help="NeMo's `nemo llm` commands.", no_args_is_help=True)
 llm.command("generate")(generate.llm_generate)

@@ -23,7 +23,7 @@ __all__ = ["MAX_BODY_BYTES", "Application", "Route", "event_stream", "json_respo
 MAX_BODY_BYTES = 64 << 20
 WATCH_AFTER_SECONDS = 0.02  # a quicker request is spared the task that watches for a disconnect
 ZLIB_WINDOWS = {"gzip": 31, "deflate": 15}
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _TOO_LARGE = f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB."
 
 
@@ -60,7 +60,7 @@ class Application:
             except Exception as error:
                 status = failure_of(error).status
                 response = json_response(error_body(error, status), status)
-                response.headers.update(_ERROR_HEADERS.get(status, {}))
+                response.headers.update(ERROR_HEADERS.get(status, {}))
             await response(scope, receive, send)
         except asyncio.CancelledError:
             pass  # the client has gone, or the server has closed the connection
@@ -142,7 +142,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 async def event_stream(events: AsyncGenerator[bytes, None], on_error: Callable[[Exception], bytes]) -> Response:
-    """Server-sent events. An error before the first is raised here, so it gets a status; a later one ends the stream."""
+    """Server-sent events. An error before the first is raised here, to get a status; a later one ends the stream."""
     return _EventStream(await anext(events, b""), events, on_error)
 
 

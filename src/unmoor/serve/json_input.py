@@ -10,21 +10,22 @@ from unmoor.errors import RequestError
 
 MAX_NESTING = 64
 MAX_VALUES = 1 << 21  # parsing holds the interpreter, and a value takes far more memory than its text
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
-def parse_object(text: bytes, what: str = "The request body") -> dict[str, Any]:
+def parse_json(text: bytes, what: str) -> Any:
     if len(text) > MAX_VALUES or text.count(b"[") + text.count(b"{") > MAX_NESTING:
         _check_structure(text, what)
     try:
-        value = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
+        return orjson.loads(text.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise RequestError(f"{what} is not valid JSON: {error}.") from None
-    if type(value) is not dict:
+
+
+def parse_object(text: bytes, what: str = "The request body") -> dict[str, Any]:
+    if type(value := parse_json(text, what)) is not dict:
         raise RequestError(f"{what} must be a JSON object.")
     return value
-
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def _check_structure(text: bytes, what: str) -> None:

@@ -23,7 +23,7 @@ async def off_loop(size: int, function: Callable[[*Arguments], T], *arguments: *
 
 def check_length(model: "Model", characters: int) -> None:
     """Refuses a text that cannot fit the context, before time and memory go into tokenizing it."""
-    if characters > (context := model.spec.context_length) * MAX_CHARACTERS_PER_TOKEN:
+    if characters > (context := model.context_length) * MAX_CHARACTERS_PER_TOKEN:
         raise RequestError(
             f"A prompt of {characters} characters is too long for a context of {context} tokens.", "prompt"
         )
@@ -33,3 +33,8 @@ async def encode_prompts(model: "Model", texts: Sequence[str], add_special_token
     check_length(model, max(map(len, texts), default=0))
     encode = model.tokenizer.encode
     return await off_loop(sum(map(len, texts)), lambda: [encode(text, add_special_tokens) for text in texts])
+
+
+async def embedding_prompts(model: "Model", texts: Sequence[str]) -> list[list[int]]:
+    check_length(model, max(map(len, texts), default=0))
+    return await off_loop(sum(map(len, texts)), model.embedding_prompts, texts)

@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from unmoor.errors import NotFoundError, RequestError, UnmoorError
 from unmoor.serve.failures import ModelError, UnavailableError
 from unmoor.serve.statistics import Statistics, Trace
-from unmoor.serve.tensors import Replies, TensorModel, TensorRequest
+from unmoor.serve.tensors import Replies, TensorModel, TensorRequest, Tensors
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -80,6 +80,16 @@ class Served:
         # Counted before it is sent: a client may read the statistics as soon as it has the last reply.
         yield outputs if final else {}, True
 
+    async def answer(self, request: TensorRequest) -> Tensors:
+        """The only reply."""
+        answer: Tensors = {}
+        async with contextlib.aclosing(self.infer(request)) as replies:
+            async for outputs, _ in replies:
+                if answer and outputs:
+                    raise RequestError("This request has more than one response; use generate_stream.")
+                answer = answer or outputs
+        return answer
+
 
 class Registry:
     """Used only from the server's event loop."""
@@ -90,7 +100,7 @@ class Registry:
         self._absent: dict[str, list[dict[str, str]]] = {}  # index entries of the models that are not ready
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._changes: set[asyncio.Task[None]] = set()
-        self.accepting = False  # true from the end of start-up to the start of shutdown
+        self._phase: Literal["starting", "serving", "stopping"] = "starting"
 
     @property
     def live(self) -> bool:
@@ -98,7 +108,7 @@ class Registry:
 
     @property
     def ready(self) -> bool:
-        return self.accepting and self.live
+        return self._phase == "serving" and self.live
 
     def served(self) -> list[Served]:
         return [served for _, versions in sorted(self._loaded.items()) for served in versions.values()]
@@ -108,6 +118,8 @@ class Registry:
 
     def get(self, name: str, version: str = "") -> Served:
         """The given version, or else the latest."""
+        if self._phase == "stopping":
+            raise UnavailableError("The server is stopping.")
         if version and not (version.isascii() and version.isdigit()):
             raise RequestError(f"A model's version is a whole number, not {version!r}.")
         if versions := self._loaded.get(name):
@@ -139,6 +151,22 @@ class Registry:
                 entries += [{"name": name, **entry} for entry in self._absent.get(name, [{}])]
         return [entry for entry in entries if not ready_only or entry.get("state") == "READY"]
 
+    async def start(self, names: Iterable[str] | None) -> None:
+        """Loads the first models, one at a time. Their failures are logged, unless all of them fail."""
+        names = sorted(await self.names()) if names is None else list(names)
+        self._absent |= {name: [{"state": "LOADING"}] for name in names}
+        failures = []
+        for name in names:
+            try:
+                await self.load(name)
+            except ModelError as error:
+                failures.append(error)
+        if failures and not self._loaded:
+            raise ModelError("\n".join(map(str, failures))) from failures[0].__cause__
+        for failure in failures:
+            logger.error("%s", failure)
+        self._phase = "serving"
+
     async def load(self, name: str) -> None:
         """Loads a model, or loads it afresh. The old copy serves until the new one is ready, and stays if it fails."""
         await self._change(name, self._load)
@@ -146,6 +174,11 @@ class Registry:
     async def unload(self, name: str) -> None:
         """Returns once the requests in flight have ended and the memory is free."""
         await self._change(name, self._unload)
+
+    async def drain(self) -> None:
+        """Refuses new requests, and waits for those in flight."""
+        self._phase = "stopping"
+        await _drain(self.served())
 
     async def close(self) -> None:
         for change in self._changes:
@@ -197,12 +230,12 @@ class Registry:
         retired = [served for served in old.values() if served.tensor_model not in kept]
         old.clear()
         if retired:
-            await drain(retired)
+            await _drain(retired)
             await _close(retired)
             gc.collect()
 
 
-async def drain(models: Iterable[Served]) -> None:
+async def _drain(models: Iterable[Served]) -> None:
     """Waits, for a limited time, until the models have no request in flight."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(DRAIN_SECONDS):

@@ -42,6 +42,7 @@ class TensorSpec:
     datatype: str
     dims: tuple[int, ...]  # without the batch dimension; -1 is any size
     optional: bool = False
+    shared: bool = False  # all its rows together apply to every row of the batch, so their number is free
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,9 @@ class Signature:
         for name in outputs:
             if name not in self.output_specs:
                 raise RequestError(f"Unexpected output {name!r}; the model gives {', '.join(self.output_specs)}.", name)
-        if not self.max_batch_size or not inputs:
+        if not self.max_batch_size:
             return 1
-        rows, *others = {len(array) for array in inputs.values()}
+        rows, *others = {len(array) for name, array in inputs.items() if not self.input_specs[name].shared} or {1}
         if others:
             raise RequestError(f"The inputs' batch sizes differ: {sorted([rows, *others])}.")
         if not 0 < rows <= self.max_batch_size:
@@ -191,7 +192,7 @@ def from_json(name: str, datatype: str, shape: Sequence[int], items: list[Any]) 
     return from_items(name, datatype, shape, [item.encode() for item in items] if datatype == "BYTES" else items)
 
 
-def from_items(name: str, datatype: str, shape: Sequence[int], items: list[Any]) -> Array:
+def from_items(name: str, datatype: str, shape: Sequence[int], items: Sequence[Any]) -> Array:
     dtype = DTYPES[datatype]
     if len(items) != math.prod(shape):
         raise RequestError(f"Input {name!r} has {len(items)} elements; its shape needs {math.prod(shape)}.", name)
@@ -199,4 +200,4 @@ def from_items(name: str, datatype: str, shape: Sequence[int], items: list[Any])
         limits = np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype)
         if min(items) < int(limits.min) or max(items) > int(limits.max):
             raise RequestError(f"Input {name!r} holds a value outside the range of {datatype}.", name)
-    return np.array(items, dtype).reshape(shape)
+    return np.array(list(items), dtype).reshape(shape)

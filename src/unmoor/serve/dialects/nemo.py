@@ -1,0 +1,113 @@
+"""The tensors of NeMo's deployables: every input that any of its query clients sends."""
+
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import orjson
+
+from unmoor.engine.request import Settings, TokenScore
+from unmoor.errors import RequestError
+from unmoor.serve.dialects.table import Dialect, Input, Values, decode_texts, padded
+from unmoor.serve.json_input import parse_json
+from unmoor.serve.prompts import check_length, off_loop
+from unmoor.serve.tensors import Replies, TensorRequest, Tensors, TensorSpec, strings
+
+DEFAULT_MAX_TOKENS = 256
+_input = partial(Input, dims=(-1,))
+# The clients send K words as K rows, whatever the number of prompts.
+_words = partial(_input, datatype="BYTES", words=True, shared=True)
+
+
+class Nemo(Dialect):
+    backend = "nemo"
+    default_batch_size = 128
+    default_decoupled = False
+    inputs = (
+        _input("prompts", "BYTES", optional=False),
+        *(_input(name, "INT64", setting="max_tokens") for name in ("max_length", "max_output_len", "max_tokens")),
+        *(_input(name, "INT64", setting="min_tokens") for name in ("min_length", "min_output_len", "min_tokens")),
+        *(_input(name, "INT64", setting="seed") for name in ("random_seed", "seed")),
+        _input("use_greedy", "BOOL"),
+        _input("temperature", "FP32", setting="temperature"),
+        _input("top_k", "INT64", setting="top_k"),
+        _input("top_p", "FP32"),
+        _input("repetition_penalty", "FP32", setting="repetition_penalty"),
+        _words("stop_words_list"),
+        _words("end_strings"),
+        _words("bad_words_list", setting="bad_words"),
+        _input("add_BOS", "BOOL"),
+        _input("apply_chat_template", "BOOL"),
+        _input("echo", "BOOL"),
+        _input("compute_logprob", "BOOL"),
+        _input("n_top_logprobs", "INT64", setting="logprobs"),
+        _input("max_batch_size", "INT64"),  # the engine makes its own batches
+        _input("no_repeat_ngram_size", "FP32", only=(0,)),
+        _input("task_id", "BYTES", only=("",)),
+        _input("lora_uids", "BYTES", only=("-1", "")),
+        *(_input(name, "INT64", only=(0,)) for name in ("n_log_probs", "n_prompt_log_probs")),
+        *(_input(name, "BOOL", only=(False,)) for name in ("all_probs", "output_logits", "output_scores")),
+        *(_input(name, "BOOL", only=(False,)) for name in ("output_context_logits", "output_generation_logits")),
+    )
+    outputs = (
+        TensorSpec("sentences", "BYTES", (-1,)),
+        TensorSpec("outputs", "BYTES", (-1,)),  # the same, under the name that the TensorRT-LLM deployable uses
+        TensorSpec("log_probs", "FP32", (-1,)),
+        TensorSpec("top_logprobs", "BYTES", (-1,)),
+    )
+
+    async def infer(self, request: TensorRequest) -> Replies:
+        self.refuse_parameters(request.parameters)
+        shape = request.inputs["prompts"].shape  # the generate routes put a list of prompts in one row
+        if not 0 < shape[0] * shape[1] <= self.signature.max_batch_size:
+            raise RequestError(f"A request takes from 1 to {self.signature.max_batch_size} prompts.", "prompts")
+        texts = decode_texts("prompts", request.inputs["prompts"].ravel().tolist())
+        others = {name: array for name, array in request.inputs.items() if name != "prompts"}
+        rows = [values for row in range(shape[0]) for values in [self.read(others, row)] * shape[1]]
+        settings = [self._settings(values) for values in rows]
+        check_length(self.model, max(map(len, texts)))
+        prepared = await off_loop(sum(map(len, texts)), lambda: list(map(self._prompt, texts, rows)))
+        prompts, sentences = [ids for ids, _ in prepared], [echo for _, echo in prepared]
+        scores: list[list[TokenScore]] = [[] for _ in prompts]
+        async with aclosing(self.pieces(prompts, settings, self.signature.decoupled)) as pieces:
+            async for row, _, piece, last in pieces:
+                sentences[row] += piece.text  # a stream repeats all the text so far
+                scores[row] += [*(piece.prompt_logprobs or ())[1:], *(piece.logprobs or ())]
+                if last or (self.signature.decoupled and piece.text):
+                    text = strings(sentences).reshape(shape)
+                    yield {"sentences": text, "outputs": text, **(self._scores(rows, scores) if last else {})}, last
+
+    def _settings(self, values: Values) -> Settings:
+        decided: dict[str, Any] = {"top_p": values.get("top_p") or 1.0}
+        top_k = values.get("top_k", 0 if values.get("top_p") or values.get("use_greedy") is False else 1)
+        if values.get("use_greedy") or top_k == 1:
+            decided["temperature"] = 0.0
+        scored = values.get("compute_logprob") or values.get("n_top_logprobs")
+        logprobs = values.get("n_top_logprobs", 0) if scored else None
+        decided |= {"logprobs": logprobs, "prompt_logprobs": logprobs if values.get("echo") else None}
+        stop = values.get("stop_words_list", []) + values.get("end_strings", [])
+        return self.settings(values, {"max_tokens": DEFAULT_MAX_TOKENS}, stop=stop, **decided)
+
+    def _prompt(self, text: str, values: Values) -> tuple[list[int], str]:
+        """The prompt's ids, and the text that the answer starts with."""
+        tokenizer = self.model.tokenizer
+        if values.get("apply_chat_template"):
+            ids = self.model.chat_prompt(parse_json(text.encode(), "With 'apply_chat_template', a prompt"))
+            text = tokenizer.decode(ids, skip_special_tokens=False)
+        else:
+            ids = tokenizer.encode(text)
+        if values.get("add_BOS"):
+            if tokenizer.bos_id is None:
+                raise RequestError("Input 'add_BOS' is set, but the tokenizer has no such token.", "add_BOS")
+            ids = ids if ids[:1] == [tokenizer.bos_id] else [tokenizer.bos_id, *ids]
+        return ids, text if values.get("echo") else ""
+
+    def _scores(self, rows: list[Values], scores: list[list[TokenScore]]) -> Tensors:
+        reply = {}
+        if any(values.get("compute_logprob") for values in rows):
+            reply["log_probs"] = padded([[score.logprob or 0.0 for score in row] for row in scores])
+        if any(values.get("n_top_logprobs") for values in rows):
+            tops = [[{self.token_text(token): value for token, value in score.top} for score in row] for row in scores]
+            reply["top_logprobs"] = np.array([[orjson.dumps(row)] for row in tops], object)
+        return reply

@@ -1,0 +1,32 @@
+"""The parameters that the KServe protocol reserves, whichever way they arrive."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from unmoor.errors import RequestError
+
+# None of these changes what a stateless model answers.
+_FOR_THE_SERVER = frozenset(
+    {"binary_data_output", "triton_enable_empty_final_response", "priority", "timeout"}
+    | {"sequence_id", "sequence_start", "sequence_end"}
+)
+
+
+def model_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a request's parameters that are meant for the model."""
+    kept = {key: value for key, value in parameters.items() if key not in _FOR_THE_SERVER}
+    for key in kept:
+        if key.startswith("triton_"):
+            raise RequestError(f"Parameter {key!r} is not known, and names that start 'triton_' are reserved.", key)
+    return kept
+
+
+def check_tensor_parameters(tensor: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        if key == "classification" or key.startswith("shared_memory_"):
+            raise RequestError(f"Tensor {tensor!r} has the parameter {key!r}, which is not supported.", tensor)
+
+
+def check_load_parameters(keys: Iterable[str]) -> None:
+    for key in keys:
+        raise RequestError(f"Load takes a name in the model repository and nothing else, so not {key!r}.", key)
