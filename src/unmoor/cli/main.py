@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 import unmoor
-from unmoor.cli import checkpoints, generate, serve
+from unmoor.cli import checkpoints, generate, serve, triton
 from unmoor.errors import UnmoorError
 
 app = typer.Typer(help=unmoor.__doc__, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
 app.add_typer(checkpoints.app)
+app.add_typer(triton.app)
 
 app.command()(generate.generate)
 app.command()(generate.chat)

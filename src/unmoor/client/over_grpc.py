@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-import numpy as np
 from google.protobuf.json_format import MessageToDict
-from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
-from tritonclient.utils import serialize_byte_tensor
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from unmoor.client.address import Address
 from unmoor.client.connection import CONTROL_TIMEOUT, Connection, Tensors
-from unmoor.client.tensors import datatype_of
+from unmoor.client.tensors import output_array
 from unmoor.errors import ServerError
+from unmoor.serve.tensors import datatype_of, to_raw
 
 _CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
 
@@ -72,21 +71,16 @@ def open_channel(address: Address, flavour: Any) -> Any:
 def infer_request(model: str, inputs: Tensors) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, array in inputs.items():
-        request.inputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
-        raw = serialize_byte_tensor(array).item() if array.dtype == object else array.tobytes()
-        request.raw_input_contents.append(raw)
+        request.inputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
+        request.raw_input_contents.append(to_raw(array))
     return request
 
 
 def outputs_of(message: Any) -> Tensors:
     if message.error_message:
         raise ServerError(f"The server reports: {message.error_message}")
-    result = InferResult(message.infer_response)
-    arrays = {output.name: result.as_numpy(output.name) for output in message.infer_response.outputs}
-    return {name: _decode(array) if array.dtype == object else array for name, array in arrays.items()}
-
-
-_decode: Any = np.frompyfunc(lambda text: text.decode(errors="replace"), 1, 1)
+    outputs = zip(message.infer_response.outputs, message.infer_response.raw_output_contents, strict=True)
+    return {out.name: output_array(out.name, out.datatype, tuple(out.shape), raw) for out, raw in outputs}
 
 
 @contextmanager

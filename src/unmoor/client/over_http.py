@@ -1,5 +1,6 @@
 """A Triton-style server's HTTP routes, and its Prometheus page."""
 
+import io
 import json
 import ssl
 from collections.abc import Iterator
@@ -12,6 +13,10 @@ import httpx2
 from unmoor.client.address import Address
 from unmoor.client.connection import CONTROL_TIMEOUT, Connection, Tensors
 from unmoor.errors import ServerError
+
+_ENVELOPE = ("model_name", "model_version", "id")
+_HEAD_LENGTH = "Inference-Header-Content-Length"
+_SIZE = "binary_data_size"
 
 
 class HttpConnection(Connection):
@@ -34,10 +39,10 @@ class HttpConnection(Connection):
         return {state: answer.is_success for state, answer in answers.items()}
 
     def config(self, model: str) -> dict[str, Any]:
-        return dict(parse_answer(self._call("GET", f"{model_route(model)}/config")))
+        return dict(parse_answer(self._call("GET", f"{model_route(model)}/config").content))
 
     def index(self) -> list[dict[str, str]]:
-        return list(parse_answer(self._call("POST", "/v2/repository/index")))
+        return list(parse_answer(self._call("POST", "/v2/repository/index").content))
 
     def load(self, model: str) -> None:
         self._call("POST", f"/v2/repository/models/{quote(model, safe='')}/load", timeout=None)
@@ -46,23 +51,13 @@ class HttpConnection(Connection):
         self._call("POST", f"/v2/repository/models/{quote(model, safe='')}/unload", timeout=None)
 
     def infer(self, model: str, inputs: Tensors, decoupled: bool = False) -> Iterator[Tensors]:
-        from unmoor.client.tensors import array_of, datatype_of
-
-        if decoupled:
-            yield from self._generate(model, inputs)
-            return
-        tensors = [
-            {"name": name, "datatype": datatype_of(array), "shape": array.shape, "data": array.ravel().tolist()}
-            for name, array in inputs.items()
-        ]
-        answer = parse_answer(self._call("POST", f"{model_route(model)}/infer", {"inputs": tensors}, timeout=None))
-        yield {out["name"]: array_of(out["data"], out["datatype"]).reshape(out["shape"]) for out in answer["outputs"]}
+        return self._generate(model, inputs) if decoupled else iter([self._infer(model, inputs)])
 
     def metrics(self) -> dict[str, Any]:
         """The Prometheus page, keyed by family."""
         from prometheus_client.parser import text_string_to_metric_families
 
-        page = self._call("GET", "/metrics").decode(errors="replace")
+        page = self._call("GET", "/metrics").text
         try:
             families = list(text_string_to_metric_families(page))
         except ValueError as error:
@@ -82,11 +77,28 @@ class HttpConnection(Connection):
     def close(self) -> None:
         self._client.close()
 
+    def _infer(self, model: str, inputs: Tensors) -> Tensors:
+        from unmoor.client.tensors import output_array
+        from unmoor.serve.tensors import datatype_of, to_raw
+
+        raws = [to_raw(array) for array in inputs.values()]
+        described = [
+            {"name": name, "datatype": datatype_of(a.dtype), "shape": a.shape, "parameters": {_SIZE: len(raw)}}
+            for (name, a), raw in zip(inputs.items(), raws, strict=True)
+        ]
+        head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}).encode()
+        route, content = f"{model_route(model)}/infer", b"".join([head, *raws])
+        response = self._call("POST", route, timeout=None, content=content, headers={_HEAD_LENGTH: str(len(head))})
+        body = io.BytesIO(response.content)
+        answer = parse_answer(body.read(int(response.headers.get(_HEAD_LENGTH, -1))))
+        return {
+            out["name"]: output_array(out["name"], out["datatype"], out["shape"], body.read(out["parameters"][_SIZE]))
+            for out in answer.get("outputs", ())
+        }
+
     def _generate(self, model: str, inputs: Tensors) -> Iterator[Tensors]:
         """The infer route refuses a decoupled model. This one takes and gives values with no shapes or types."""
         import numpy as np
-
-        from unmoor.client.tensors import array_of
 
         body = {name: array.item() if array.size == 1 else array.ravel().tolist() for name, array in inputs.items()}
         route = f"{model_route(model)}/generate_stream"
@@ -98,14 +110,14 @@ class HttpConnection(Connection):
                 events, pending = split_events(pending + chunk)
                 for event in events:
                     values = {name: np.atleast_1d(value) for name, value in event.items() if name not in _ENVELOPE}
-                    yield {name: array_of(v, "BYTES") if v.dtype.kind == "U" else v for name, v in values.items()}
+                    yield {name: v.astype(object) if v.dtype.kind == "U" else v for name, v in values.items()}
 
-    def _call(self, method: str, route: str, body: object = None, timeout: float | None = CONTROL_TIMEOUT) -> bytes:
+    def _call(self, method: str, route: str, timeout: float | None = CONTROL_TIMEOUT, **parts: Any) -> httpx2.Response:
         with self._reaching():
-            response = self._client.request(method, route, json=body, timeout=timeout)
+            response = self._client.request(method, route, timeout=timeout, **parts)
         if not response.is_success:
             raise refusal(response.status_code, response.content)
-        return response.content
+        return response
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -113,9 +125,6 @@ class HttpConnection(Connection):
             yield
         except httpx2.HTTPError as error:
             raise self.address.unreachable(error) from error
-
-
-_ENVELOPE = ("model_name", "model_version", "id")
 
 
 def model_route(model: str) -> str:

@@ -8,10 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unmoor.errors import NotFoundError, RepositoryError
-from unmoor.serve.stored import DESCRIPTION, VLLM_ARGUMENTS, StoredModel, read_text, read_version
+from unmoor.serve.stored import DESCRIPTION, SOURCE_OPTIONS, VLLM_ARGUMENTS, StoredModel, read_text, read_version
+
+if TYPE_CHECKING:
+    from unmoor.serve.registry import Versions
 
 CONFIG = "config.pbtxt"
 ALL = "all"
@@ -47,6 +50,10 @@ class Repository:
             )
             for version in versions
         ]
+
+    def versions(self, name: str) -> "Versions":
+        """What the server asks of a repository."""
+        return {stored.version: stored.serve for stored in self.read(name)}
 
     def check_new_name(self, name: str) -> None:
         if not _NEW_NAME.fullmatch(name) or name.lower() == ALL:
@@ -89,7 +96,7 @@ class Repository:
                     model = read_version(self.path / name / str(number))
                 except RepositoryError:
                     continue
-                for source in (model.source, model.options.get("tokenizer"), model.options.get("adapter")):
+                for source in (model.source, *map(model.options.get, SOURCE_OPTIONS)):
                     if source and os.path.exists(path := source.removeprefix("local:")):  # noqa: PTH110
                         yield Path(path).absolute()
 
@@ -100,8 +107,7 @@ class Repository:
                 raise RepositoryError(f"Removing would delete the checkpoint {source}. Move it elsewhere first.")
 
     def _folder(self, name: str) -> Path:
-        # Comparing with the listing, rather than joining paths, leaves no spelling that reaches outside.
-        if name not in self.names():
+        if not name or Path(name).name != name or not _is_model(self.path / name):
             raise NotFoundError(f"{self.path} has no model named '{name}'. `unmoor list` shows its models.")
         return self.path / name
 
@@ -125,7 +131,7 @@ def _reporting(action: str) -> Iterator[None]:
 
 
 def _is_model(folder: Path) -> bool:
-    if folder.name.startswith(".") or not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
+    if folder.name.startswith(".") or not os.access(folder, os.R_OK | os.X_OK) or not folder.is_dir():
         return False
     files = (folder / str(number) / file for number in _versions(folder) for file in (DESCRIPTION, VLLM_ARGUMENTS))
     return (folder / CONFIG).exists() or any(file.exists() for file in files)

@@ -10,15 +10,18 @@ from unmoor.errors import RepositoryError
 
 if TYPE_CHECKING:
     from unmoor.api import Model
+    from unmoor.serve.tensors import TensorModel
 
 DESCRIPTION = "unmoor.json"
 VLLM_ARGUMENTS = "model.json"
 FORMAT = 1  # raise it when an older release would misread the file, and keep reading every earlier format
 DIALECTS = ("vllm", "tensorrtllm", "nemo")
+SOURCE_OPTIONS = ("tokenizer", "adapter")
 
 OPTION_TYPES: Mapping[str, type] = {
-    **dict.fromkeys(("tokenizer", "adapter", "dtype", "quantize", "device", "chat_template"), str),
+    **dict.fromkeys((*SOURCE_OPTIONS, "dtype", "quantize", "device", "chat_template"), str),
     **dict.fromkeys(("threads", "tensor_parallel", "heads", "cache_tokens", "max_context"), int),
+    "speculate": bool,
 }
 
 _VLLM_OPTIONS = {"tensor_parallel_size": "tensor_parallel", "max_model_len": "max_context"}
@@ -73,13 +76,18 @@ class StoredModel:
             if option not in OPTION_TYPES:
                 raise RepositoryError(f"Model '{self.name}' sets '{option}', not one of {', '.join(OPTION_TYPES)}.")
             if type(value) is not OPTION_TYPES[option]:
-                kind = "a whole number" if OPTION_TYPES[option] is int else "text"
+                kind = {int: "a whole number", str: "text", bool: "true or false"}[OPTION_TYPES[option]]
                 raise RepositoryError(f"Model '{self.name}' sets '{option}' to {value!r}; it must be {kind}.")
 
     def load(self) -> "Model":
         from unmoor.api import load
 
         return load(self.source, **self.options, memory_share=self.memory_share)
+
+    def serve(self) -> "TensorModel":
+        from unmoor.serve.dialects import tensor_model
+
+        return tensor_model(self.load(), self.dialect, self.decoupled, self.max_batch_size)
 
     def description(self) -> str:
         """The text of its `unmoor.json`."""

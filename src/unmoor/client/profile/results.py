@@ -34,7 +34,9 @@ class Latency:
         if not seconds:
             return None
         ms = np.multiply(seconds, 1e3)
-        percentiles = np.percentile(ms, (50, 90, 99), weights=weights, method="inverted_cdf")
+        order = np.argsort(ms)
+        counts = np.cumsum(np.ones(len(ms)) if weights is None else np.take(weights, order))
+        percentiles = ms[order[np.searchsorted(100 * counts, np.multiply((50, 90, 99), counts[-1]))]]
         return cls(*(round(float(value), 3) for value in (np.average(ms, weights=weights), *percentiles)))
 
 

@@ -12,7 +12,15 @@ from unmoor.client.address import Address
 from unmoor.client.connection import connect, is_decoupled
 from unmoor.client.over_http import model_route, parse_answer, refusal, split_events
 from unmoor.client.profile.recording import GrpcLane, HttpLane, Lane, Recording, http_request
-from unmoor.client.tensors import fill_inputs, input_names
+from unmoor.client.tensors import (
+    MAX_TOKENS_INPUTS,
+    MIN_TOKENS_INPUTS,
+    PROMPT_INPUTS,
+    TEXT_OUTPUTS,
+    fill_inputs,
+    first_known,
+    input_names,
+)
 from unmoor.errors import RequestError
 
 # An input that tells each dialect from those after it.
@@ -36,6 +44,7 @@ class Reply:
 class Target(ABC):
     dialect: str
     streams: bool
+    counts_tokens = True
     fixes_length = False  # the request has a minimum length, so the answer is as long as was asked
 
     def __init__(self, address: Address, model: str) -> None:
@@ -81,16 +90,17 @@ class TritonTarget(Target):
         super().__init__(address, model)
         with connect(address) as connection:
             self._config = connection.config(model)
-        self._inputs = input_names(self._config)
-        found = next((name for name, mark in _MARKS.items() if mark in self._inputs), None)
-        if found is None or (found == "tensorrtllm" and "max_tokens" not in self._inputs):
+        inputs = input_names(self._config)
+        found = next((name for name, mark in _MARKS.items() if mark in inputs), None)
+        if found is None or (found == "tensorrtllm" and "max_tokens" not in inputs):
             raise RequestError(f"'{model}' does not have the inputs of a vllm, tensorrtllm or nemo text generator.")
         if dialect not in (None, found):
             raise RequestError(f"'{model}' has the inputs of the {found} backend, not {dialect}. Leave out --backend.")
         self.dialect = found
         # A decoupled NeMo model has no switch for streaming.
         self.streams = is_decoupled(self._config) and (online or found == "nemo")
-        self.fixes_length = any(name in self._inputs for name in ("min_length", "min_tokens", "min_output_len"))
+        self.fixes_length = first_known(self._config, MIN_TOKENS_INPUTS) is not None
+        self.counts_tokens = "return_num_input_tokens" in inputs
 
     def request(self, prompt: str, tokens: int) -> bytes:
         inputs = fill_inputs(self._config, self._values(prompt, tokens))
@@ -105,7 +115,7 @@ class TritonTarget(Target):
     def read(self, recording: Recording, prompt: str) -> Reply:
         reply, so_far = Reply(), ""
         for arrived, outputs in self._messages(recording):
-            text = next((outputs[name] for name in ("text_output", "outputs", "sentences") if name in outputs), None)
+            text = next((outputs[name] for name in TEXT_OUTPUTS if name in outputs), None)
             if text is None:
                 continue
             if self.dialect == "nemo":  # each response holds the whole text so far, in some versions after the prompt
@@ -122,24 +132,15 @@ class TritonTarget(Target):
         return reply
 
     def _values(self, prompt: str, tokens: int) -> Mapping[str, object]:
-        """Under every name that some version of the dialect uses. The config picks from them."""
-        if self.dialect == "nemo":
-            # A server that knows several names for a setting needs only one.
-            names = (("max_length", "max_output_len", "max_tokens"), ("min_length", "min_output_len", "min_tokens"))
-            return {"prompts": prompt} | {self._first_known(synonyms): tokens for synonyms in names}
-        common = {
-            "text_input": prompt,
+        """For any dialect. The model's config picks the ones that it has."""
+        lengths = [first_known(self._config, synonyms) for synonyms in (MAX_TOKENS_INPUTS, MIN_TOKENS_INPUTS)]
+        return {
+            **dict.fromkeys(PROMPT_INPUTS, prompt),
+            **dict.fromkeys(filter(None, lengths), tokens),
+            **dict.fromkeys(("exclude_input_in_output", "return_num_input_tokens", "return_num_output_tokens"), True),
             "stream": self.streams,
-            "exclude_input_in_output": True,
-            "return_num_input_tokens": True,
-            "return_num_output_tokens": True,
+            "sampling_parameters": json.dumps({"max_tokens": tokens, "ignore_eos": True}),
         }
-        if self.dialect == "vllm":
-            return common | {"sampling_parameters": json.dumps({"max_tokens": tokens, "ignore_eos": True})}
-        return common | {"max_tokens": tokens, self._first_known(("min_length", "min_tokens")): tokens}
-
-    def _first_known(self, names: tuple[str, ...]) -> str:
-        return next((name for name in names if name in self._inputs), names[0])
 
 
 class OpenAiTarget(Target):
