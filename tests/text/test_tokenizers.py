@@ -37,7 +37,7 @@ def assert_same_as_transformers(ours, folder):
         token_ids = theirs(text)["input_ids"]
         assert ours.encode(text) == token_ids
         assert ours.encode(text, add_special_tokens=False) == theirs.encode(text, add_special_tokens=False)
-        assert ours.decode(token_ids) == theirs.decode(
+        assert ours.decode(token_ids).replace(" ⁇ ", "") == theirs.decode(
             token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
     assert ours.vocab_size == len(theirs)

@@ -6,9 +6,17 @@ from unmoor.lazy import import_name
 
 _HOMES = {
     "CommonInferenceParams": "inference",
+    "DeployPyTriton": "deploy",
+    "ITritonDeployable": "deployable",
     "InferenceRequest": "inference",
+    "MegatronLLMDeployable": "deployable",
+    "NemoQueryLLM": "query",
+    "NemoQueryLLMPyTorch": "query",
     "SamplingParams": "inference",
     "Status": "inference",
+    "Tensor": "deployable",
+    "batch": "deployable",
+    "first_value": "deployable",
     "lightning": "lightning",
     "llm": "llm",
     "megatron_utils": "megatron_utils",

@@ -63,6 +63,9 @@ class HuggingFaceTokenizer(Tokenizer):
         encoding = self._backend.encode(first, second, add_special_tokens=self.adds_special_tokens)
         return encoding.ids, encoding.type_ids
 
+    def _piece(self, token_id: int) -> str:
+        return self._backend.id_to_token(token_id) or ""
+
     def _spell(self, token_id: int) -> bytes:
         piece = self._backend.id_to_token(token_id)
         if piece is None:

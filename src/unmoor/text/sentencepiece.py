@@ -34,6 +34,7 @@ class SentencePieceTokenizer(BareTokenizer):
         own = {f"{role}_token": getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
         roles = {role: token for role, token in own.items() if token >= 0}
         super().__init__(specials, roles | {role: specials[text] for role, text in named.items()}, matched=new)
+        self.special_ids -= {processor.unk_id()}  # SentencePiece marks the gap in the text
 
     def token_id(self, piece: str) -> int | None:
         return self._specials.get(piece, self._piece_id(piece))
@@ -45,10 +46,15 @@ class SentencePieceTokenizer(BareTokenizer):
     def _encode_plain(self, text: str) -> list[int]:
         return list(self._processor.encode(text))
 
+    def _piece(self, token_id: int) -> str:
+        return self._special_texts.get(token_id) or str(self._processor.id_to_piece(token_id))
+
     def _spell(self, token_id: int) -> bytes:
-        if token_id in self._special_texts:
-            return self._special_texts[token_id].encode()
-        piece: str = self._processor.id_to_piece(token_id)
+        piece = self._piece(token_id)
+        if token_id in self.special_ids:
+            return piece.encode()
+        if self._processor.is_unknown(token_id):
+            return str(self._processor.decode([token_id])).encode()
         return bytes.fromhex(piece[3:5]) if self._processor.is_byte(token_id) else piece.replace(SPACE, " ").encode()
 
     def _convert(self) -> tokenizers.Tokenizer:

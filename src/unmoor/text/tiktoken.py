@@ -46,6 +46,9 @@ class TiktokenTokenizer(BareTokenizer):
         # Unlike encode_ordinary, this raises when the pattern runs out of stack instead of panicking.
         return self._encoding.encode(text, disallowed_special=())
 
+    def _piece(self, token_id: int) -> str:
+        return self._special_texts.get(token_id) or piece_of(self.token_bytes(token_id))
+
     def _spell(self, token_id: int) -> bytes:
         if token_id in self._special_texts:
             return self._special_texts[token_id].encode()

@@ -79,11 +79,7 @@ class Tokenizer(ABC):
     def named_tokens(self) -> dict[str, str]:
         """The text of each token with a role, such as `{"bos_token": "<s>"}`."""
         roles = {**self.other_roles, "bos_token": self.bos_id, "eos_token": self.eos_id, "mask_token": self.mask_id}
-        return {
-            role: self.token_bytes(token).decode(errors="replace").removeprefix(" " * self.drops_first_space)
-            for role, token in roles.items()
-            if token is not None
-        }
+        return {role: self._piece(token) for role, token in roles.items() if token is not None}
 
     @abstractmethod
     def token_id(self, piece: str) -> int | None:
@@ -98,6 +94,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]: ...
+
+    @abstractmethod
+    def _piece(self, token_id: int) -> str:
+        """The token's entry in the vocabulary of `to_tokenizers`."""
 
     @abstractmethod
     def _spell(self, token_id: int) -> bytes: ...
