@@ -1,10 +1,10 @@
 """`load` and `Model`: Unmoor from Python."""
 
 import dataclasses
-import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from unmoor.backends.protocol import Backend, BackendOptions
 from unmoor.checkpoint.record import Pooling
 from unmoor.engine.channel import Channel, Reader, Stream
 from unmoor.engine.core import Engine
-from unmoor.engine.jobs import Embedding, Generation, Job, Scoring
+from unmoor.engine.jobs import Embedding, Job, Scoring, generations
 from unmoor.engine.prompts import PromptReader, Prompts, checked_ids, listed
 from unmoor.engine.request import MAX_SEQUENCES, Output, Settings, whole_number
 from unmoor.engine.sampling import Rules
@@ -24,7 +24,7 @@ from unmoor.model.graph import build_graph
 from unmoor.suggestions import unknown_name
 from unmoor.text.tokenizer import Tokenizer
 
-Source = str | os.PathLike[str]
+Source = str | Path
 Messages = Sequence[Mapping[str, Any]]
 Array = NDArray[np.float32]
 
@@ -213,14 +213,7 @@ class Model:
         new_tokens = 0 if settings.max_tokens == 0 else max(1, settings.min_tokens)
         prompt_ids = [self._prompts.read(prompt, "prompt", new_tokens) for prompt in prompts]
         rules = Rules(settings, self.tokenizer, self.spec.vocab_size, self.eos_ids)
-        jobs: list[Generation] = []
-        for ids in prompt_ids:
-            first, *followers = (
-                Generation(len(jobs) + sample, ids, rules, self._prompts.room, incremental, self._speculate)
-                for sample in range(settings.n)
-            )
-            first.followers = followers
-            jobs += first, *followers
+        jobs = generations(prompt_ids, rules, self._prompts.room, incremental, self._speculate)
         stream = Stream(self._engine.submit(jobs, most_queued), self._cancel)
         stream.prompts = prompt_ids
         return stream

@@ -52,7 +52,7 @@ class Sampling:
 
     def keywords(self, **more: Any) -> dict[str, Any]:
         """Settings for the model, checked before it is loaded."""
-        keywords = dataclasses.asdict(self) | {"stop": self.stop or ()} | more
+        keywords: dict[str, Any] = dataclasses.asdict(self) | {"stop": self.stop or ()} | more
         schema, pattern = keywords.pop("json_schema"), keywords.pop("regex")
         if schema and pattern:
             raise UnmoorError("Give --json-schema or --regex, not both.")
@@ -133,7 +133,9 @@ def llm_generate(
     """NeMo's `llm generate`: path=SOURCE 'prompts=["Hello"]' inference_params.num_tokens_to_generate=20"""
     from unmoor.nemo import llm
 
-    for text in llm.generate(**parse_assignments(llm.generate, assignments) | {"text_only": True}):
+    arguments = parse_assignments(llm.generate, assignments)
+    arguments["text_only"] = True
+    for text in llm.generate(**arguments):
         print(text)
 
 

@@ -63,7 +63,8 @@ class Loading:
 
 def flattened(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of a command's dataclass parameters, so that a group of flags is declared once."""
-    groups = {name: hint for name, hint in get_type_hints(command).items() if dataclasses.is_dataclass(hint)}
+    hints = get_type_hints(command)
+    groups: dict[str, Any] = {name: hint for name, hint in hints.items() if dataclasses.is_dataclass(hint)}
     members = {name: inspect.signature(group, eval_str=True).parameters for name, group in groups.items()}
     parameters = [
         member.replace(kind=inspect.Parameter.KEYWORD_ONLY)

@@ -188,3 +188,14 @@ class Generation(Job):
         if self._scores is not None:
             self._scores = []
         self.channel.queue.put(piece)
+
+
+def generations(
+    prompts: Sequence[list[int]], rules: Rules, room: int, incremental: bool, speculate: bool
+) -> list[Generation]:
+    """A request's jobs: `n` for each prompt, none of which grows past `room` tokens."""
+    n = rules.settings.n
+    jobs = [Generation(i, prompts[i // n], rules, room, incremental, speculate) for i in range(len(prompts) * n)]
+    for first in range(0, len(jobs), n):
+        jobs[first].followers = jobs[first + 1 : first + n]
+    return jobs

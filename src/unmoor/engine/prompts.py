@@ -1,6 +1,6 @@
 """Turns what callers give as prompts into token ids that are safe to hand to kernels, which check no bounds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -16,14 +16,14 @@ CHARACTERS_PER_TOKEN = 128
 
 def listed(prompts: Prompts) -> list[Any]:
     """One prompt, as text or as ids, becomes a list of one."""
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
         return [prompts]
     items = list(prompts)
     return [items] if items and isinstance(items[0], Integral) else items
 
 
 def checked_ids(values: Any, count: int, field: str) -> list[int]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise RequestError(f"{field} takes a list of ids, not {type(values).__name__}.", field)
     ids: list[Any] = list(values)
     if kinds := set(map(type, ids)) - {int}:
