@@ -30,7 +30,7 @@ function showControls() {
   $("send").disabled = !model;
   $("send").hidden = replying !== null;
   $("stop").hidden = replying === null;
-  $("change-key").hidden = !key.get();
+  if (key.get()) $("change-key").hidden = false;
 }
 
 function clear() {
@@ -166,7 +166,10 @@ $("stop").addEventListener("click", () => {
   $("prompt").focus();
 });
 $("clear").addEventListener("click", clear);
-$("model").addEventListener("change", showControls);
+$("model").addEventListener("change", () => {
+  $("chat-mode").checked = true; // unless the model has no chat template
+  showControls();
+});
 $("modes").addEventListener("change", showControls);
 $("change-key").addEventListener("click", () => askForKey(false));
 $("key-dialog").addEventListener("submit", () => {
