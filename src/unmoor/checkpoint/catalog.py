@@ -25,14 +25,14 @@ def _triton_cli_names() -> dict[str, Entry]:
     rows = {
         "gpt2": ("GPT-2, 124M", "openai-community/gpt2"),
         "opt125m": ("OPT, 125M", "facebook/opt-125m"),
-        "mistral-7b": ("Mistral, 7B", "mistralai/Mistral-7B-v0.1"),
+        "mistral-7b": ("Mistral Instruct, 7B", "mistralai/Mistral-7B-Instruct-v0.1"),
         "falcon-7b": ("Falcon, 7B", "tiiuae/falcon-7b"),
         "llama-2-7b": ("Llama 2, 7B (gated)", "meta-llama/Llama-2-7b-hf"),
         "llama-2-7b-chat": ("Llama 2 Chat, 7B (gated)", "meta-llama/Llama-2-7b-chat-hf"),
         "llama-3-8b": ("Llama 3, 8B (gated)", "meta-llama/Meta-Llama-3-8B"),
         "llama-3-8b-instruct": ("Llama 3 Instruct, 8B (gated)", "meta-llama/Meta-Llama-3-8B-Instruct"),
-        "llama-3.1-8b": ("Llama 3.1, 8B (gated)", "meta-llama/Llama-3.1-8B"),
-        "llama-3.1-8b-instruct": ("Llama 3.1 Instruct, 8B (gated)", "meta-llama/Llama-3.1-8B-Instruct"),
+        "llama-3.1-8b": ("Llama 3.1, 8B (gated)", "meta-llama/Meta-Llama-3.1-8B"),
+        "llama-3.1-8b-instruct": ("Llama 3.1 Instruct, 8B (gated)", "meta-llama/Meta-Llama-3.1-8B-Instruct"),
     }
     return {name: Entry(description, f"hf:{repository}") for name, (description, repository) in rows.items()}
 

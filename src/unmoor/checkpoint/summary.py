@@ -8,8 +8,8 @@ from typing import Any
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.model.spec import Spec
 
-# With its share of the scales.
-_QUANTIZED_BITS = {"int8": 8.5, "int4": 4.5}
+# Roughly, with a weight's share of the scales.
+_QUANTIZED_BITS = {"int8": 8.1, "int4": 4.5}
 
 
 def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -24,6 +24,7 @@ def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
     parameters = counts.total()
     outside_bits = (parameters - in_layers) * _QUANTIZED_BITS["int8"]  # tables and the head never go below 8 bits
     quantized = {kind: math.ceil((in_layers * bits + outside_bits) / 8) for kind, bits in _QUANTIZED_BITS.items()}
+    cached_values = 2 * spec.layers * spec.kv_heads * spec.head_size if spec.causal else 0
     return {
         "format": checkpoint.format,
         "architecture": dataclasses.asdict(spec),
@@ -35,7 +36,7 @@ def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
         "pooling": checkpoint.pooling and dataclasses.asdict(checkpoint.pooling),
         "memory_bytes": {
             "weights": {"stored": stored, "float32": 4 * parameters, **quantized},
-            "kv_cache_per_token": 2 * 2 * spec.layers * spec.kv_heads * spec.head_size if spec.causal else 0,
+            "kv_cache_per_token": cached_values * checkpoint.weights["layers.0.k.weight"].dtype.itemsize,
         },
     }
 

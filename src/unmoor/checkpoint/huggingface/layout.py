@@ -13,6 +13,8 @@ from unmoor.model.graph import weight_shapes
 from unmoor.model.spec import Spec
 from unmoor.model.weights import Tensor, Weights
 
+EXTRA_LAYERS = ("pooler", "binary_head")  # BERT's, which the graph does not use
+
 
 @dataclass(frozen=True)
 class Slot:

@@ -15,14 +15,15 @@ from unmoor.model.weights import Weights
 
 @dataclass(frozen=True)
 class Match:
-    """A model in the terms of one family. With no differences, the two are the same function."""
+    """A model in the terms of one family. With no differences and no stray biases, the two are the same function."""
 
     family: Family
     config: Fields
     spec: Spec
     weights: Weights
     changes: list[str]  # to the weights
-    differences: list[str]
+    differences: list[str]  # in the Spec
+    stray_biases: list[str]  # kinds of layer whose biases the family has no place for
 
 
 def find_match(spec: Spec, weights: Weights, token_ids: Fields) -> Match:
@@ -31,11 +32,17 @@ def find_match(spec: Spec, weights: Weights, token_ids: Fields) -> Match:
     for family in FAMILIES.values():
         with suppress(CheckpointError):  # the family has no valid config for these sizes
             matches.append(_match(family, _plain(spec), weights, token_ids))
-    best = min(matches, key=lambda m: (len(m.differences), len(m.changes), m.family.model_type != spec.family.lower()))
-    if best.differences:
+
+    def distance(match: Match) -> tuple[int, ...]:
+        renamed = match.family.model_type != spec.family.lower()
+        return len(match.differences), len(match.stray_biases), len(match.changes), renamed
+
+    best = min(matches, key=distance)
+    if best.differences or best.stray_biases:
+        biases = f"it has no place for the biases of this model's {', '.join(best.stray_biases)} layers"
         raise CheckpointError(
             f"transformers has no architecture that Unmoor can write this model as. The nearest is "
-            f"{best.family.architecture}, but {'; '.join(best.differences)}. Unmoor can still run and serve it."
+            f"{best.family.architecture}, but {'; '.join(best.differences) or biases}. Unmoor can still run and serve it."
         )
     return best
 
@@ -58,17 +65,16 @@ def _match(family: Family, spec: Spec, weights: Weights, token_ids: Fields) -> M
         if (ours := getattr(spec, field.name)) != (theirs := getattr(target, field.name))
     ]
     if differences:
-        return Match(family, config, spec, weights, changes, differences)
+        return Match(family, config, spec, weights, changes, differences, [])
 
     biased = {role_of(name) for name in weights if name.endswith(".bias")}
     config |= {flag: not biased.isdisjoint(roles) for flag, roles in family.biases.items() if flag}
     needed = {name: shape for slot in slots(family, spec, config).values() for name, shape in slot.parts.items()}
-    if homeless := sorted({role_of(name) for name in weights if name not in needed}):
-        differences.append(f"this model has biases in its {', '.join(homeless)} layers, and that one has none")
+    stray = sorted({role_of(name) for name in weights if name not in needed})
     dtype = weights["tokens.weight"].dtype
     if added := {name: zeros(shape, dtype) for name, shape in needed.items() if name not in weights}:
         changes.append("zero biases added")
-    return Match(family, config, spec, {**weights, **added}, changes, differences)
+    return Match(family, config, spec, {**weights, **added}, changes, [], stray)
 
 
 def _plain(spec: Spec) -> Spec:

@@ -12,7 +12,7 @@ from unmoor.checkpoint.huggingface.config import Config, read_json
 from unmoor.checkpoint.huggingface.families import FAMILIES
 from unmoor.checkpoint.huggingface.family import Family
 from unmoor.checkpoint.huggingface.files import load_weights
-from unmoor.checkpoint.huggingface.layout import idle_shapes, slots, stored_name
+from unmoor.checkpoint.huggingface.layout import EXTRA_LAYERS, idle_shapes, slots, stored_name
 from unmoor.checkpoint.huggingface.peft import apply_adapter
 from unmoor.checkpoint.huggingface.pooling import read_pooling
 from unmoor.checkpoint.record import Checkpoint
@@ -22,7 +22,6 @@ from unmoor.model.weights import Tensor
 from unmoor.text.loading import has_tokenizer, load_tokenizer
 from unmoor.text.tokenizer import Tokenizer
 
-EXTRA_LAYERS = ("pooler", "binary_head")
 _FLOATS = ("float32", "float16", "bfloat16")
 _SPELLINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias", ".decoder.bias": ".bias"}
 # Saved by older releases of transformers, and computed afresh by all.

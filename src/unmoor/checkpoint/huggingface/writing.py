@@ -1,6 +1,7 @@
 """Writing any checkpoint as a folder that stock transformers loads."""
 
 import json
+import logging
 import re
 import shutil
 from collections import Counter
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unmoor.checkpoint.containers.safetensors import byte_size, save_safetensors
-from unmoor.checkpoint.huggingface.layout import idle_shapes, slots, stored_name
+from unmoor.checkpoint.huggingface.layout import EXTRA_LAYERS, idle_shapes, slots, stored_name
 from unmoor.checkpoint.huggingface.matching import Match, find_match
 from unmoor.checkpoint.huggingface.pooling import pooling_files
 from unmoor.checkpoint.huggingface.rewrites import zeros
@@ -19,6 +20,8 @@ from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor, Weights
 from unmoor.text.export import huggingface_files
 from unmoor.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
 
@@ -96,7 +99,10 @@ def _tensors(match: Match, extra_weights: Weights) -> dict[str, Tensor]:
         tensors[f"{stored_name(family, spec, 'head')}.bias"] = match.weights["head.bias"]
     for name, tensor in extra_weights.items():
         layer, _, kind = name.partition(".")
-        tensors[f"{stored_name(family, spec, layer)}.{kind}"] = tensor
+        if layer in EXTRA_LAYERS and layer in family.outer_names:
+            tensors[f"{stored_name(family, spec, layer)}.{kind}"] = tensor
+        else:
+            logger.warning("Leaving out %s, for which %s has no place.", name, family.architecture)
     dtype = match.weights["tokens.weight"].dtype
     return tensors | {name: zeros(shape, dtype) for name, shape in idle_shapes(family, spec).items()}
 

@@ -44,13 +44,15 @@ def fetch_hub(name: str, purpose: Purpose) -> Path:
     storage = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
     reference = storage / "refs" / revision
     snapshot = storage / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-    if found := _cached(name, snapshot, [file] if file else _saved_listing(snapshot), file, purpose):
+    listing = [file] if file else _saved_listing(snapshot)
+    if found := _cached(name, snapshot, listing, file, purpose):
         return found
     try:
         return _download(name, repository, revision, storage, file, purpose)
     except CheckpointError as error:
+        # Without a listing, nothing tells whether another program's download is whole.
         present = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-        if not (found := _cached(name, snapshot, present, file, purpose)):
+        if listing or not (found := _cached(name, snapshot, present, file, purpose)):
             raise
         logger.warning("%s Using the files that are in the cache.", error)
         return found
@@ -110,8 +112,9 @@ def _download(name: str, repository: str, revision: str, storage: Path, file: st
 
     with reporting(f"hf:{name}"):
         try:
-            commit = hub.model_info(repository, revision=revision).sha
-            tree = hub.list_repo_tree(repository, recursive=True, revision=commit)
+            api = hub.HfApi()
+            commit = api.model_info(repository, revision=revision).sha
+            tree = api.list_repo_tree(repository, recursive=True, revision=commit)
             files = {entry.path: entry.lfs for entry in tree if isinstance(entry, hub.RepoFile)}
             wanted = _wanted(name, list(filter(is_plain_path, files)), file, purpose)
             # huggingface_hub starts an interrupted file afresh. So the large ones are put in its cache for it to link.
