@@ -19,7 +19,8 @@ def merge_lora(weight: Tensor, down: Tensor, up: Tensor, scale: float, name: str
         )
 
     def read() -> NDArray[Any]:
-        merged = up.read().astype(np.float32) @ (down.read().astype(np.float32) * np.float32(scale))
-        return np.add(merged, weight.read(), out=merged, dtype=np.float32)
+        merged: NDArray[Any] = up.read().astype(np.float32) @ (down.read().astype(np.float32) * np.float32(scale))
+        np.add(merged, weight.read(), out=merged, dtype=np.float32)
+        return merged
 
     return Tensor(weight.shape, np.dtype(np.float32), read)

@@ -69,7 +69,7 @@ def unpickle(
     length = _measure(data)
     unpickler = _Unpickler(data[:length].tobytes(), functions or {})
     if persistent_load:
-        unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
     try:
         return unpickler.load(), length
     except (pickle.UnpicklingError, MemoryError) as error:

@@ -17,7 +17,7 @@ class _Loader(yaml.CSafeLoader):
         return self.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value
 
 
-_Loader.add_multi_constructor("", _Loader.construct_untagged)  # type: ignore[no-untyped-call]
+_Loader.add_multi_constructor("", _Loader.construct_untagged)
 
 
 def load_yaml(region: Region) -> dict[Any, Any]:

@@ -27,11 +27,12 @@ def damaged(name: str, detail: object) -> CheckpointError:
 @contextmanager
 def parsing(name: str, *errors: type[Exception]) -> Iterator[None]:
     """Reports data that does not have its format's structure as damage to the file `name`."""
+    malformed = _MALFORMED + errors
     try:
         yield
     except OSError as error:
         raise CheckpointError(f"Cannot read {name}: {error.strerror or error}.") from error
-    except (*_MALFORMED, *errors) as error:
+    except malformed as error:
         raise damaged(name, f"{type(error).__name__}: {str(error)[:200]}") from error
 
 

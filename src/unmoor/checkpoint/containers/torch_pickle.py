@@ -129,7 +129,7 @@ def _load(data: memoryview, locate: Callable[[str], Region]) -> tuple[Any, int, 
         ),
         "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
         "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-        "torch._tensor._rebuild_from_type_v2": lambda function, _type, args, _state: function(*args),
+        "torch._tensor._rebuild_from_type_v2": lambda *args: args[0](*args[2]),
     }
     return *unpickle(data, functions, load_storage), storages
 

@@ -1,6 +1,7 @@
 """One view of the files in a folder, a tar or a zip. An archive's members are read where they lie."""
 
 import gzip
+import logging
 import posixpath
 import struct
 import tarfile
@@ -56,6 +57,8 @@ def open_tree(path: Path) -> Tree:
         raise damaged(region.name, "it is neither a tar nor a zip archive")
     with parsing(region.name, tarfile.TarError, zlib.error):
         if region.starts_with(_GZIP_MAGIC):
+            if region.size > _GROWTH_ALLOWANCE:
+                logging.getLogger(__name__).warning("Decompressing %s. It opens at once if you unpack it.", path)
             with gzip.open(path) as stream:
                 region = _Spool(region).add(stream, region.name)
         return _open_tar(region)
@@ -165,7 +168,7 @@ class _Spool:
 
 def _open_tar(region: Region) -> Tree:
     files: dict[str, Callable[[], Region]] = {}
-    with tarfile.open(fileobj=region.open(), mode="r:") as tar:  # type: ignore[call-overload]
+    with tarfile.open(fileobj=region.open(), mode="r:") as tar:
         for member in tar:
             name = _inside(member.name)
             if member.size < 0 or member.issparse():

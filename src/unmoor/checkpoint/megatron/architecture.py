@@ -84,10 +84,7 @@ def build_spec(options: Options, tensors: Tensors, heads: int | None, vocab_size
 
 
 def _heads(options: Options, supplied: int | None, hidden: int) -> int:
-    recorded = options.count("num_attention_heads")
-    if recorded and supplied not in (None, recorded):
-        raise CheckpointError(f"--heads is {supplied}, but the checkpoint records {recorded}. Leave the flag out.")
-    if recorded:
+    if recorded := options.count("num_attention_heads"):
         return recorded
     if supplied is None:
         raise CheckpointError(

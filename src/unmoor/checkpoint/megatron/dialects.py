@@ -22,7 +22,7 @@ _FUNCTIONS = {"gelu": "gelu", "erf_gelu": "gelu", "silu": "silu", "relu": "relu"
 _FUNCTIONS |= dict.fromkeys(("openai_gelu", "fast_gelu", "gelu_impl"), "gelu_tanh")
 # The classes that add no arithmetic to their fields, other than what `from_class` adds.
 _FAMILIES = (
-    "GPT|Llama(2|3|31|32)?|CodeLlama|Llama31Nemotron(Nano8B|70B)|Mistral(NeMo)?|Mixtral|Nemotron[34]?|Qwen(2|25|3|3MoE)"
+    "(Bridge)?GPT|Llama(2|3|31|32)?|CodeLlama|Llama31Nemotron(Nano8B|70B)|Mistral(NeMo)?|Mixtral|Nemotron[34]?|Qwen(2|25|3|3MoE)"
     "|(Code)?Gemma|Starcoder2?|Phi3|ChatGLM[23]?|Baichuan2|LlamaNemotron|(Megatron)?Bert(Base|Large)?"
 )
 _CLASS = re.compile(
@@ -71,12 +71,16 @@ def from_nemo1(config: Options) -> Options:
 
 
 def _nemo1_task_model(config: Options) -> Options:
-    """A classifier or tagger around a Megatron BERT, of whose config it may keep nothing."""
-    if "checkpoint_version" in config:
-        raise unsupported("checkpoint_version", config["checkpoint_version"])
+    """A classifier or tagger around a Megatron BERT."""
     encoder = config.section("language_model").section("config")
     options = config.plus({str(key).replace("-", "_"): value for key, value in encoder.items()})
-    return _nemo1_transformer(options, encoder=True, mcore=False).plus(task_model=True)
+    if not options.get("num_attention_heads"):
+        raise CheckpointError(
+            "This .nemo is a fine-tuned task model that records nothing of its encoder, so the order of its attention "
+            "rows is unknown. Unpack it, and copy num_attention_heads and megatron_legacy into model_config.yaml "
+            "from the model that it was tuned from."
+        )
+    return _nemo1_transformer(options, encoder=True, mcore=False)
 
 
 def _nemo1_transformer(config: Options, encoder: bool, mcore: bool) -> Options:

@@ -79,8 +79,10 @@ def _nemo1(tree: Tree) -> Saved:
     def load(folder: str) -> list[dict[str, Tensor]]:
         region = tree.file(f"{folder}/model_weights.ckpt".lstrip("/"))
         chunks = model_chunks(load_torch(region), region.name)
-        for chunk in chunks if options.get("task_model") else ():
-            task_head.update({key: chunk.pop(key) for key in list(chunk) if not key.startswith("bert_model.")})
+        for chunk in chunks:
+            outside = [key for key in chunk if not key.startswith("bert_model.")]
+            if len(outside) < len(chunk):
+                task_head.update({key: chunk.pop(key) for key in outside})
         return chunks
 
     sharded = any(map(RANK_FOLDER.fullmatch, tree.names()))

@@ -10,7 +10,6 @@ from unmoor.checkpoint.megatron.unfuse import Lora, unfuse
 from unmoor.checkpoint.megatron.vocabulary import open_vocabulary
 from unmoor.checkpoint.record import Checkpoint, Supplied
 from unmoor.errors import CheckpointError
-from unmoor.model.graph import check_weights
 
 
 def open_megatron(path: Path, supplied: Supplied, adapter: Path | None = None) -> Checkpoint | None:
@@ -22,7 +21,7 @@ def open_megatron(path: Path, supplied: Supplied, adapter: Path | None = None) -
         if saved.adapter:
             raise CheckpointError(f"{path} is itself an adapter. Open its base model to use --adapter.")
         adapter_place = locate(adapter)
-        lora = _lora(adapter_place and read_layout(adapter_place), adapter)
+        lora = _lora(read_layout(adapter_place) if adapter_place else None, adapter)
     elif saved.adapter:
         lora, saved = _lora(saved, path), _base(saved.adapter, Path(place.tree.name))
 
@@ -30,7 +29,6 @@ def open_megatron(path: Path, supplied: Supplied, adapter: Path | None = None) -
     spec = build_spec(saved.options, saved.tensors, supplied.heads, vocabulary.size)
     weights = unfuse(saved.tensors, spec, saved.options, saved.fusion, lora)
     extras = {name: weights.pop(name) for name in list(weights) if name.startswith(("pooler.", "binary_head."))}
-    check_weights(spec, weights)
     return Checkpoint(
         format=f"{saved.format} with LoRA" if lora else saved.format,
         spec=spec,

@@ -32,7 +32,7 @@ class Fusion:
 
 def unfuse(tensors: Tensors, spec: Spec, options: Options, fusion: Fusion, lora: Lora | None) -> dict[str, Tensor]:
     _check_biases(tensors, options)
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name in tensors:
         if name != Name("head", "weight") or not spec.tied_embeddings:
             weights |= {str(name._replace(role=role)): part for role, part in _parts(name, tensors, spec, fusion)}

@@ -37,6 +37,11 @@ _MEGATRON_LIBRARIES = {
     "HuggingFaceTokenizer": "huggingface",
     "TikTokenizer": "tiktoken",
 }
+# Megatron-LM names its two split patterns. The second is NeMo's, which is the default.
+_TIKTOKEN_PATTERNS = {
+    "v1": r"[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
+    "v2": "",
+}
 _ROLES = ("bos_token", "eos_token", "pad_token", "mask_token", "sep_token", "cls_token", "unk_token")
 
 
@@ -167,11 +172,12 @@ def _load(recipe: Recipe) -> Tokenizer:
             raise unsupported("its tokenizer's ignore_extra_whitespaces", False)
         return tokenizer
     if recipe.library == "tiktoken":
+        pattern = settings.text("pattern")
         return loading.tiktoken_tokenizer(
             read(recipe.vocab or recipe.model),
             vocab_size=settings.count("vocab_size") or 131072,
             special_count=settings.count("num_special_tokens") or 1000,
-            pattern=settings.text("pattern") or None,
+            pattern=_TIKTOKEN_PATTERNS.get(pattern, pattern) or None,
             special_tokens=list(recipe.special_tokens.values()) or None,
         )
     if recipe.library not in ("huggingface", "megatron", ""):

@@ -1,0 +1,462 @@
+"""Saves a graph the way that NeMo and Megatron do, through PyTorch's own serializers.
+
+It shares nothing with the reader: it fuses and splits whole arrays, where the reader picks rows.
+"""
+
+import argparse
+import json
+import shutil
+import tarfile
+import warnings
+from dataclasses import dataclass, field
+from itertools import product
+
+import ml_dtypes
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+import yaml
+from torch.distributed.checkpoint import metadata, planner
+
+from tests.fixtures import CHECKPOINTS
+
+SENTENCEPIECE, VOCAB_SIZE = CHECKPOINTS / "nemo2-mixtral/model/context/tokenizer.model", 400
+
+
+@dataclass(frozen=True)
+class Layout:
+    store: str = "ranks"  # or zarr, torch_dist
+    tp: int = 1
+    pp: int = 1
+    virtual: int = 1
+    ep: int = 1
+    names: str = "engine"  # Transformer Engine's; local: mcore without it; legacy; oldest; norm: late legacy
+    version: float = 3.0
+    singleton: bool = False  # numbered layers and experts, separate gate and up
+    grouped: bool = False  # experts as weight0, weight1...
+    separate_up: bool = False
+    early_bias: bool = False  # megatron-core 0.5's gated bias
+    pre_zip: bool = False
+    changes: dict = field(default_factory=dict)  # to the config
+
+    @property
+    def mcore(self):
+        return self.names in ("engine", "local")
+
+
+def to_torch(array):
+    array = np.array(array, order="C")
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _layer_names(layout):
+    attention = "attention" if layout.names == "oldest" else "self_attention"
+    if not layout.mcore:
+        norm = "norm" if layout.names == "norm" else "layernorm"
+        linears = (f"{attention}.query_key_value", f"{attention}.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
+        return f"input_{norm}.", f"post_attention_{norm}.", *linears
+    linears = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
+    if layout.names == "local":
+        return "input_layernorm.", "pre_mlp_layernorm.", *linears
+    return f"{linears[0]}.layer_norm_", f"{linears[2]}.layer_norm_", *linears
+
+
+def _fuse_qkv(parts, spec, layout):
+    """One rank's queries, keys and values."""
+    rest = parts[0].shape[1:]
+    if layout.version == 0:
+        return np.concatenate(parts)
+    if layout.version == 1:
+        return np.stack(parts, axis=1).reshape(-1, *rest)
+    groups = spec.kv_heads // layout.tp
+    return np.concatenate([part.reshape(groups, -1, *rest) for part in parts], axis=1).reshape(-1, *rest)
+
+
+def _layer(graph, layout, layer):
+    """Yields (key, expert, split axis, each rank's shard, whether that is a gate above an up)."""
+    first_norm, second_norm, qkv, out, fc1, fc2 = _layer_names(layout)
+    for kind in ("weight", "bias"):
+
+        def shards(name, axis=None, kind=kind):
+            if tensor := graph.weights.get(f"layers.{layer}.{name}.{kind}"):
+                return [tensor.read()] * layout.tp if axis is None else np.split(tensor.read(), layout.tp, axis)
+            return None
+
+        whole = {"attention_norm": first_norm, "mlp_norm": second_norm, "router": "mlp.router."}
+        whole |= {"q_norm": "self_attention.q_layernorm.", "k_norm": "self_attention.k_layernorm."}
+        yield from ((key + kind, None, None, shards(name), False) for name, key in whole.items() if shards(name))
+        columns = 1 if kind == "weight" else None
+        if shards("q"):
+            ranks = zip(*(shards(name, 0) for name in "qkv"), strict=True)
+            yield f"{qkv}.{kind}", None, 0, [_fuse_qkv(parts, graph.spec, layout) for parts in ranks], False
+        if shards("attention_out"):
+            yield f"{out}.{kind}", None, columns, shards("attention_out", columns), False
+        for expert in range(graph.spec.experts.count) if graph.spec.experts else [None]:
+            at = "" if expert is None else f"experts.{expert}."
+            gates, ups = shards(f"{at}gate", 0), shards(f"{at}up", 0)
+            if gates and layout.separate_up:
+                yield f"{fc1}.{kind}", expert, 0, gates, False
+                yield f"{fc1}_2.{kind}", expert, 0, ups, False
+            elif gates:
+                yield f"{fc1}.{kind}", expert, 0, [np.concatenate(pair) for pair in zip(gates, ups, strict=True)], True
+            elif ups:
+                yield f"{fc1}.{kind}", expert, 0, ups, False
+            if shards(f"{at}down"):
+                yield f"{fc2}.{kind}", expert, columns, shards(f"{at}down", columns), False
+
+
+def _stack_name(spec, layout):
+    return "transformer" if layout.names == "oldest" else "decoder" if layout.mcore and spec.causal else "encoder"
+
+
+def _ends(graph, layout):
+    """Yields (key, whether the first pipeline stage holds it, split axis, each rank's shard)."""
+    inner = "" if layout.mcore else "language_model."
+    final = f"{inner}{_stack_name(graph.spec, layout)}.final_{'norm' if layout.names == 'norm' else 'layernorm'}"
+    keys = {
+        "tokens": f"{inner}embedding.word_embeddings",
+        "positions": f"{inner}embedding.position_embeddings",
+        "token_types": f"{inner}embedding.tokentype_embeddings",
+        "final_norm": final,
+        "head": f"{inner}output_layer" if graph.spec.causal or layout.mcore else "lm_head",
+        "head_dense": "lm_head.dense",
+        "head_norm": "lm_head.layer_norm" if layout.mcore else "lm_head.layernorm",
+    }
+    for name, tensor in graph.weights.items():
+        role, _, kind = name.rpartition(".")
+        if role not in keys or (name == "head.weight" and graph.spec.tied_embeddings):
+            continue
+        key, array = f"{keys[role]}.{kind}", tensor.read()
+        if role in ("tokens", "head"):
+            padding = np.ones((-len(array) % (128 * layout.tp), *array.shape[1:]), array.dtype)
+            yield key, role == "tokens", 0, np.split(np.concatenate([array, padding]), layout.tp)
+        else:
+            yield key, "embedding." in key, None, [array] * layout.tp
+
+
+def rank_states(graph, layout, table_copy):
+    """For each (tensor, pipeline, expert) rank, one flat state dict for each virtual chunk."""
+    spec, stages = graph.spec, layout.pp * layout.virtual
+    ranks = product(range(layout.tp), range(layout.pp), range(layout.ep))
+    states = {rank: [{} for _ in range(layout.virtual)] for rank in ranks}
+
+    def put(stage, key, shards, only_group=None):
+        for (tensor, pipeline, group), chunks in states.items():
+            if pipeline == stage % layout.pp and only_group in (None, group):
+                chunks[stage // layout.pp][key] = shards and to_torch(shards[tensor])
+
+    for key, first, _, shards in _ends(graph, layout):
+        put(0 if first else stages - 1, key, shards)
+        if "word_embeddings" in key and spec.tied_embeddings and layout.pp > 1:
+            put(stages - 1, "output_layer.weight" if layout.mcore else table_copy, shards)
+    for layer in range(spec.layers):
+        stage, local = divmod(layer, spec.layers // stages)
+        at = f"{'' if layout.mcore else 'language_model.'}{_stack_name(spec, layout)}.layers.{local}."
+        put(stage, f"{at}mlp.linear_fc1._extra_state", [np.zeros(3, np.uint8)] * layout.tp if layer % 2 else None)
+        for key, expert, _, shards, _ in _layer(graph, layout, layer):
+            if expert is None:
+                put(stage, at + key, shards)
+            else:
+                group, index = divmod(expert, spec.experts.count // layout.ep)
+                inner = f"{key[4:]}{index}" if layout.grouped else f"local_experts.{index}.{key[4:]}"
+                put(stage, f"{at}mlp.experts.{inner}", shards, group)
+    return states
+
+
+def chunks_of(graph, layout):
+    """For each key of a distributed checkpoint, its chunks by their offsets."""
+    chunks = {}
+
+    def put(key, leading, axis, shards):
+        for rank, shard in enumerate(shards[:1] if axis is None else shards):
+            offsets = tuple(rank * size * (dimension == axis) for dimension, size in enumerate(shard.shape))
+            chunks.setdefault(key, {})[(*leading, *offsets)] = shard.reshape((1,) * len(leading) + shard.shape)
+
+    for key, _, axis, shards in _ends(graph, layout):
+        put(key, (), axis, shards)
+    stack = _stack_name(graph.spec, layout)
+    for layer in range(graph.spec.layers):
+        for key, expert, axis, shards, gated in _layer(graph, layout, layer):
+            if expert is not None:
+                key = f"mlp.experts.experts.{f'{expert}.' * layout.singleton}{key[4:]}"
+            key = f"{stack}.layers.{f'{layer}.' * layout.singleton}{key}"
+            leading = () if layout.singleton else (layer,) if expert is None else (layer, expert)
+            gates, ups = zip(*(np.split(shard, 2) for shard in shards), strict=True) if gated else ((), ())
+            if gated and layout.singleton:
+                put(f"{key}_w", leading, axis, gates)
+                put(f"{key}_v", leading, axis, ups)
+            else:
+                split = gated and not (layout.early_bias and key.endswith("bias"))
+                put(key, leading, axis, gates + ups if split else shards)
+    return chunks
+
+
+def _whole_shape(chunks):
+    return tuple(map(int, np.max([np.add(offsets, chunk.shape) for offsets, chunk in chunks.items()], axis=0)))
+
+
+class _ChunkPlanner(dcp.DefaultSavePlanner):
+    """Writes every rank's chunks from one process."""
+
+    def __init__(self, chunks):
+        super().__init__(flatten_state_dict=False)
+        self.chunks = chunks
+
+    def create_local_plan(self):
+        items = []
+        for key, chunks in self.chunks.items():
+            size = torch.Size(_whole_shape(chunks))
+            for offsets, chunk in chunks.items():
+                box = metadata.ChunkStorageMetadata(torch.Size(offsets), torch.Size(chunk.shape))
+                data = planner.TensorWriteData(box, metadata.TensorProperties(getattr(torch, chunk.dtype.name)), size)
+                items.append(
+                    planner.WriteItem(
+                        metadata.MetadataIndex(key, offsets), planner.WriteItemType.SHARD, tensor_data=data
+                    )
+                )
+        return planner.SavePlan(items + super().create_local_plan().items)
+
+    def resolve_data(self, item):
+        if item.tensor_data is None:
+            return super().resolve_data(item)
+        return to_torch(self.chunks[item.index.fqn][tuple(item.index.offset)])
+
+
+def save_distributed(folder, chunks, store, prefix="", common=None):
+    """Without `common.pt` if the common state is a list, as from megatron-core 0.19 on."""
+    folder.mkdir(parents=True)
+    (folder / "metadata.json").write_text(json.dumps({"sharded_backend": store}))
+    chunks = {prefix + key: value for key, value in chunks.items()}
+    objects = {f"{prefix}decoder.layers.mlp.linear_fc1._extra_state/shard_0_1": [None]}
+    if isinstance(common, list):
+        objects["common_state/shard_0_1"] = common
+    else:
+        torch.save(common or {}, folder / "common.pt")
+    if store == "torch_dist":
+        with warnings.catch_warnings(action="ignore"):  # that there is no process group
+            dcp.save(objects, checkpoint_id=folder, planner=_ChunkPlanner(chunks), no_dist=True)
+        return
+    for key, value in objects.items():
+        (folder / key).parent.mkdir()
+        torch.save(value, folder / f"{key}.pt")
+    for key, parts in chunks.items():
+        (folder / key).mkdir()
+        first = next(iter(parts.values()))
+        dtype = "bfloat16" if first.dtype == ml_dtypes.bfloat16 else first.dtype.str
+        header = {"shape": _whole_shape(parts), "chunks": first.shape, "dtype": dtype, "order": "C", "compressor": None}
+        (folder / key / ".zarray").write_text(json.dumps(header))
+        for offsets, chunk in parts.items():
+            (folder / key / ".".join(map(str, np.floor_divide(offsets, first.shape)))).write_bytes(chunk.tobytes())
+
+
+def _shared_options(spec, layout):
+    """Those that have one name in every dialect."""
+    window = next(filter(None, spec.windows), None)
+    return {
+        "num_layers": spec.layers,
+        "hidden_size": spec.hidden_size,
+        "ffn_hidden_size": spec.ffn_size,
+        "num_attention_heads": spec.heads,
+        "num_query_groups": spec.kv_heads,
+        "kv_channels": None if spec.head_size * spec.heads == spec.hidden_size else spec.head_size,
+        "layernorm_epsilon": spec.norm_eps,
+        "normalization": {"rms": "RMSNorm", "layer": "LayerNorm"}[spec.norm],
+        "qk_layernorm": spec.qk_norm,
+        "softmax_scale": spec.attention_scale,
+        "window_size": window and [window - 1, 0],
+        "window_attn_skip_freq": [int(bool(w)) for w in spec.windows] if None in spec.windows else None,
+        "position_embedding_type": "rope" if spec.rotary else "learned_absolute",
+        "rotary_base": spec.rotary.base if spec.rotary else 10000,
+        "rotary_interleaved": bool(spec.rotary and spec.rotary.interleaved),
+        "moe_router_topk": spec.experts.active if spec.experts else 2,
+        "moe_router_pre_softmax": bool(spec.experts and not spec.experts.renormalize),
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "expert_model_parallel_size": layout.ep,
+    }
+
+
+def _rotary(spec):
+    """The share of each head that turns, the divisor of positions, and Llama 3's scaling."""
+    if not (rotary := spec.rotary):
+        return 1.0, None, None
+    return (
+        rotary.channels / spec.head_size,
+        rotary.position_divisor if rotary.position_divisor != 1 else None,
+        rotary.llama3,
+    )
+
+
+def _scaling_fields(scaling):
+    names = ("scale_factor", "low_freq_factor", "high_freq_factor", "old_context_len")
+    return dict(zip(names, vars(scaling).values(), strict=True)) if scaling else {}
+
+
+def _is_biased(graph):
+    return "layers.0.attention_out.bias" in graph.weights
+
+
+def save_nemo1(path, graph, layout, archive="w"):
+    """A `.nemo` at `path`; `archive` is tarfile's mode, or None to leave it unpacked."""
+    spec, folder = graph.spec, path.with_suffix(".unpacked") if archive else path
+    percent, divisor, scaling = _rotary(spec)
+    gated = {"silu": "swiglu", "relu": "reglu", "gelu": "geglu", "gelu_tanh": "geglu"}.get(spec.activation)
+    plain = "squared-relu" if spec.activation == "relu2" else "gelu"
+    config = _shared_options(spec, layout) | _scaling_fields(scaling)
+    config |= {
+        "target": f"nemo.collections.nlp.models.language_modeling.Megatron{'GPT' if spec.causal else 'Bert'}Model",
+        "mcore_gpt" if spec.causal else "mcore_bert": layout.mcore,
+        "megatron_legacy": layout.version == 0,
+        "encoder_seq_length": spec.context_length,
+        "max_position_embeddings": "${.encoder_seq_length}",
+        "normalization": config["normalization"].lower() + "1p" * (spec.norm_plus_one and spec.norm == "layer"),
+        "layernorm_zero_centered_gamma": spec.norm_plus_one and spec.norm == "rms",
+        "activation": ("" if layout.separate_up else "fast-") + gated if spec.gated else plain,
+        "bias_activation_fusion" if spec.causal or layout.mcore else "bias_gelu_fusion": spec.activation == "gelu_tanh",
+        "bias": _is_biased(graph),
+        "rotary_percentage": percent,
+        "seq_len_interpolation_factor": divisor,
+        "scale_positional_embedding": bool(scaling),
+        "apply_embedding_scaling": spec.embedding_scale != 1,
+        "share_embeddings_and_output_weights": spec.tied_embeddings,
+        "num_moe_experts": spec.experts and spec.experts.count,
+        "tokenizer": {"library": "sentencepiece", "model": f"nemo:{'0' * 32}_tokenizer.model"},
+    }
+    if spec.block == "parallel":
+        falcon = {"parallel_attention": True, "new_decoder_architecture": not spec.shared_norm}
+        config |= {"name": "megatron_falcon_gpt", "mcore_customization_config": falcon}
+    folder.mkdir(parents=True)
+    (folder / "model_config.yaml").write_text(yaml.safe_dump(config | layout.changes))
+    shutil.copy(SENTENCEPIECE, folder / f"{'0' * 32}_tokenizer.model")
+    if layout.store != "ranks":
+        save_distributed(folder / "model_weights", chunks_of(graph, layout), layout.store, "model.")
+    else:
+        for (tensor, stage, _), (state,) in rank_states(graph, layout, "word_embeddings.weight").items():
+            name = (
+                f"tp_rank_{tensor:02}_pp_rank_{stage:03}" if layout.pp > 1 else f"mp_rank_{tensor:02}" * (layout.tp > 1)
+            )
+            (folder / name).mkdir(exist_ok=True)
+            torch.save({f"model.{key}": value for key, value in state.items()}, folder / name / "model_weights.ckpt")
+    if archive:
+        with tarfile.open(path, archive) as tar:
+            tar.add(folder, ".")
+        shutil.rmtree(folder)
+    return path
+
+
+def _class_fields(graph, layout):
+    spec = graph.spec
+    percent, divisor, _ = _rotary(spec)
+    functions = {"relu2": "megatron.core.activations.squared_relu", "gelu_tanh": "nemo.collections.llm.fn.openai_gelu"}
+    function = functions.get(spec.activation, f"torch.nn.functional.{spec.activation}")
+    return _shared_options(spec, layout) | {
+        "activation_func": {"_target_": function, "_call_": False},
+        "gated_linear_unit": spec.gated,
+        "add_bias_linear": _is_biased(graph),
+        "layernorm_zero_centered_gamma": spec.norm_plus_one,
+        "rotary_percent": percent,
+        "seq_len_interpolation_factor": divisor,
+        "seq_length": spec.context_length,
+        "share_embeddings_and_output_weights": spec.tied_embeddings,
+        "num_moe_experts": spec.experts and spec.experts.count,
+    }
+
+
+def save_nemo2(path, graph, layout, lora=None):
+    """With `lora`, a (chunks, alpha, rank, base model's path), only that adapter is saved."""
+    scaling, package = _rotary(graph.spec)[2], "nemo.collections.llm"
+    family = "Gemma" if graph.spec.embedding_scale != 1 else "GPT" if graph.spec.causal else "Bert"
+    config = {"_target_": f"{package}.{'Llama31' if scaling else family}Config"}
+    model = {
+        "_target_": f"{package}.{family}Model",
+        "config": config | _class_fields(graph, layout) | _scaling_fields(scaling) | layout.changes,
+        "tokenizer": {"_target_": "nemo.collections.common.SentencePieceTokenizer", "model_path": "tokenizer.model"},
+    }
+    chunks, alpha, rank, base = lora or (chunks_of(graph, layout), None, None, None)
+    moments = {f"optimizer.state.exp_avg.module.{key}": chunks[key] for key in list(chunks)[:2]}
+    save_distributed(path / "weights", {f"module.{key}": c for key, c in chunks.items()} | moments, layout.store)
+    if lora:
+        model["model_transform"] = {"_target_": f"{package}.peft.lora.LoRA", "alpha": alpha, "dim": rank}
+        (path / "weights/adapter_metadata.json").write_text(json.dumps({"model_ckpt_path": str(base)}))
+    (path / "context").mkdir()
+    (path / "context/model.yaml").write_text(yaml.safe_dump(model))
+    shutil.copy(SENTENCEPIECE, path / "context")
+    return path
+
+
+def _iteration(path):
+    path.mkdir(parents=True)
+    (path / "latest_checkpointed_iteration.txt").write_text("20\n")
+    shutil.copy(SENTENCEPIECE, path)
+    return path / "iter_0000020"
+
+
+_MEGATRON_TOKENIZER = {"tokenizer_type": "GPTSentencePieceTokenizer", "tokenizer_model": "/cluster/tokenizer.model"}
+
+
+def save_bridge(path, graph, layout):
+    folder, scaling = _iteration(path), _rotary(graph.spec)[2]
+    family = "Gemma" if graph.spec.embedding_scale != 1 else "GPT" if graph.spec.causal else "Bert"
+    model = {"_target_": f"megatron.bridge.models.{family}ModelProvider"} | _class_fields(graph, layout)
+    model |= {"rope_scaling": bool(scaling), "rope_scaling_factor": scaling.factor if scaling else 1.0}
+    save_distributed(folder, chunks_of(graph, layout), layout.store)
+    config = {"_target_": "megatron.bridge.training.ConfigContainer", "tokenizer": _MEGATRON_TOKENIZER}
+    (folder / "run_config.yaml").write_text(yaml.safe_dump(config | {"model": model | layout.changes}))
+    return path
+
+
+def _nested(state):
+    """Before mcore, each module above the layers had a dict of its own."""
+    root = {}
+    for key, value in state.items():
+        *modules, leaf = key.split(".", 2 if ".layers." in key else -1)
+        node = root
+        for module in modules:
+            node = node.setdefault(module, {})
+        node[leaf] = value
+    return root
+
+
+def save_megatron(path, graph, layout):
+    spec, folder = graph.spec, _iteration(path)
+    percent, divisor, scaling = _rotary(spec)
+    args = _shared_options(spec, layout) | _MEGATRON_TOKENIZER
+    args |= {
+        "group_query_attention": spec.kv_heads != spec.heads,
+        "num_query_groups": spec.kv_heads if spec.kv_heads != spec.heads else 1,
+        "max_position_embeddings": spec.context_length,
+        "swiglu": spec.gated,
+        "squared_relu": spec.activation == "relu2",
+        "bias_gelu_fusion": spec.activation == "gelu_tanh",
+        "add_bias_linear": _is_biased(graph),
+        "layernorm_zero_centered_gamma" if layout.names == "engine" else "apply_layernorm_1p": spec.norm_plus_one,
+        "rotary_percent": percent,
+        "rotary_seq_len_interpolation_factor": divisor,
+        "use_rope_scaling": bool(scaling),
+        "rope_scaling_factor": scaling.factor if scaling else 8.0,
+        "untie_embeddings_and_output_weights": not spec.tied_embeddings,
+        "num_experts": spec.experts and spec.experts.count,
+        "params_dtype": torch.bfloat16,
+    }
+    if layout.names == "norm":
+        args["norm_epsilon"] = args.pop("layernorm_epsilon")
+    if layout.names == "oldest":
+        args["model_parallel_size"] = args.pop("tensor_model_parallel_size")
+    common = {"args": argparse.Namespace(**args | layout.changes), "checkpoint_version": layout.version}
+    if layout.store != "ranks":
+        inside = layout.singleton and layout.store == "torch_dist"
+        save_distributed(folder, chunks_of(graph, layout), layout.store, common=[common] if inside else common)
+        return path
+    for (tensor, stage, group), chunks in rank_states(graph, layout, "word_embeddings_for_head.weight").items():
+        rank = folder / (f"mp_rank_{tensor:02}" + f"_{stage:03}" * (layout.pp > 1) + f"_{group:03}" * (layout.ep > 1))
+        rank.mkdir(parents=True)
+        models = {
+            f"model{i if len(chunks) > 1 else ''}": c if layout.mcore else _nested(c) for i, c in enumerate(chunks)
+        }
+        training = {"optimizer": {"state": [torch.ones(3)]}, "np_rng_state": np.random.RandomState(0).get_state()}
+        torch.save(
+            common | models | training, rank / "model_optim_rng.pt", _use_new_zipfile_serialization=not layout.pre_zip
+        )
+    return path
