@@ -57,10 +57,7 @@ def load(
     """Opens a path, `hf:ID`, `ngc:ID` or catalog name, and readies it to run. docs/generating.md has the options."""
     from unmoor.checkpoint import open_checkpoint
 
-    if device not in ("auto", "cpu"):
-        raise UnmoorError(f"Unmoor cannot run on device {device!r}: it runs on the CPU. Use auto or cpu.")
-    if tensor_parallel != 1:
-        raise UnmoorError("Unmoor runs a model on one device, however it was saved. Leave tensor parallelism at 1.")
+    check_device(device, tensor_parallel)
     _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     _check_choice("quantize", quantize, ("int8", "int4"))
     for name, count in {"threads": threads, "heads": heads, "cache_tokens": cache_tokens}.items():
@@ -90,6 +87,13 @@ def load(
     except BaseException:
         backend.close()
         raise
+
+
+def check_device(device: str, tensor_parallel: int) -> None:
+    if device not in ("auto", "cpu"):
+        raise UnmoorError(f"Unmoor cannot run on device {device!r}: it runs on the CPU. Use auto or cpu.")
+    if tensor_parallel != 1:
+        raise UnmoorError("Unmoor runs a model on one device, however it was saved. Leave tensor parallelism at 1.")
 
 
 class Model:
@@ -158,21 +162,8 @@ class Model:
 
     def fill_mask(self, text: str, top: int = 5) -> list[list[Prediction]]:
         """For each mask token in the text, an encoder's likeliest tokens in its place."""
-        top = whole_number("top", top, 1)
-        if self.spec.head != "masked_lm":
-            raise RequestError("This model has no masked-token head, so it cannot fill in masks.")
-        ids = self._prompts.read(text, "text")
-        if self.tokenizer.mask_id not in ids:
-            raise RequestError("The text has no mask token, such as [MASK], to fill in.", "text")
-        logits = self.logits(ids)[np.equal(ids, self.tokenizer.mask_id)]
-        weights = np.exp(logits - logits.max(1, keepdims=True))
-        return [
-            [
-                Prediction(self.tokenizer.decode([token], skip_special_tokens=False), token, float(row[token]))
-                for token in np.argsort(-row, kind="stable")[:top].tolist()
-            ]
-            for row in weights / weights.sum(1, keepdims=True)
-        ]
+        ids = self._masked(text, top)
+        return self._predictions(ids, self.logits(ids), top)
 
     def astream(self, prompts: Prompts, settings: Settings, incremental: bool = True) -> Stream:
         """For servers: `stream` for `async for`, within the limits on a request's size and on the queue."""
@@ -186,6 +177,10 @@ class Model:
         with self._score(token_ids, type_ids, self._max_queued) as reader:
             [(_, logits)] = [item async for item in reader]
         return logits
+
+    async def afill_mask(self, text: str, top: int = 5) -> list[list[Prediction]]:
+        ids = self._masked(text, top)
+        return self._predictions(ids, await self.alogits(ids), top)
 
     @property
     def healthy(self) -> bool:
@@ -243,6 +238,26 @@ class Model:
                 raise RequestError("Only an encoder takes type_ids.", "type_ids")
         job = Scoring(ids, None if self.spec.causal else type_ids, self.spec.vocab_size)
         return self._read([job], most_queued)
+
+    def _masked(self, text: str, top: int) -> list[int]:
+        whole_number("top", top, 1)
+        if self.spec.head != "masked_lm":
+            raise RequestError("This model has no masked-token head, so it cannot fill in masks.")
+        ids = self._prompts.read(text, "text")
+        if self.tokenizer.mask_id not in ids:
+            raise RequestError("The text has no mask token, such as [MASK], to fill in.", "text")
+        return ids
+
+    def _predictions(self, ids: list[int], logits: Array, top: int) -> list[list[Prediction]]:
+        logits = logits[[token == self.tokenizer.mask_id for token in ids]]
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        return [
+            [
+                Prediction(self.tokenizer.decode([token], skip_special_tokens=False), token, float(row[token]))
+                for token in np.argsort(-row, kind="stable")[:top].tolist()
+            ]
+            for row in weights / weights.sum(1, keepdims=True)
+        ]
 
     def _read(self, jobs: Sequence[Job], most_queued: int | None) -> Reader[tuple[int, Array]]:
         return Reader(self._engine.submit(jobs, most_queued), self._cancel)

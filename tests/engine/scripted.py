@@ -80,6 +80,8 @@ class ScriptedBackend:
         assert 0 < sum(self.steps[-1]) <= self.max_step_tokens
         written = [(self._slot(s, s.start + i), token) for s in spans for i, token in enumerate(s.token_ids)]
         assert len(dict(written)) == len(written)
+        writers = {self._slot(s, s.start + i)[0]: s for s in spans for i in range(len(s.token_ids))}
+        assert all(writers.get(block, span) is span for span in spans for block in span.blocks)
         self.cache.update(written)
         rows = []
         for span in spans:

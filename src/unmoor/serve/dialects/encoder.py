@@ -1,6 +1,5 @@
 """An encoder's tensors: embeddings, and predictions for masked tokens."""
 
-import asyncio
 
 import numpy as np
 import orjson
@@ -44,5 +43,5 @@ class Encoder(Dialect):
         yield reply, True
 
     async def _predict(self, text: str, count: int, masked: bool) -> bytes:
-        masks = await asyncio.to_thread(self.model.fill_mask, text, count) if masked else []
+        masks = await self.model.afill_mask(text, count) if masked else []
         return orjson.dumps([[prediction._asdict() for prediction in mask] for mask in masks])
