@@ -4,6 +4,8 @@ import secrets
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
+import orjson
+
 from unmoor.engine.request import Output
 from unmoor.errors import RequestError
 from unmoor.serve.openai.conversation import read_messages, read_tool_choice
@@ -43,7 +45,7 @@ class ChatCompletion(Generation):
             self._readers = defaultdict(lambda: CallReader(form, after_text=answer is None))
 
         messages = read_messages(fields.messages)
-        check_length(model, sum(len(message["content"]) for message in messages))
+        check_length(model, len(orjson.dumps([messages, fields.tools, fields.chat_template_kwargs])))
         opens_reply = fields.add_generation_prompt
         prompt = model.chat_prompt(
             messages if native else spell_out_tools(messages, functions),

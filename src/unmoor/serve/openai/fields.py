@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from unmoor.engine.request import MAX_SEQUENCES
 from unmoor.errors import RequestError
 from unmoor.serve.http import parse_object
 
@@ -182,4 +183,6 @@ def as_prompts(value: Prompts, field: str) -> list[str | list[int]]:
     prompts = [item for item in value if not isinstance(item, int)]
     if bool(ids) == bool(prompts):
         raise RequestError(f"`{field}` must be a text, a list of token ids, or a list of one or more of those.", field)
+    if len(prompts) > MAX_SEQUENCES:  # before any is tokenized
+        raise RequestError(f"`{field}` has {len(prompts)} items; the limit is {MAX_SEQUENCES}.", field)
     return prompts or [ids]

@@ -13,6 +13,7 @@ from unmoor.engine.request import Output, Settings
 from unmoor.serve.http import event_stream, json_response
 from unmoor.serve.openai.errors import error_event
 from unmoor.serve.openai.fields import GenerationFields, Object
+from unmoor.serve.prompts import off_loop
 from unmoor.serve.registry import Served
 
 if TYPE_CHECKING:
@@ -64,9 +65,14 @@ class Generation(ABC):
             return await event_stream(self._events(served, head), error_event)
         with served.track(len(self._prompts)) as trace:
             with self.model.astream(self._prompts, self.settings, incremental=False) as stream:
-                choices = {output.index: self._count_and_write(output, first=True) async for output in stream}
+                outputs = sorted([output async for output in stream], key=lambda output: output.index)
             trace.respond()
-            return json_response({**head, "choices": [choices[i] for i in sorted(choices)], "usage": self._usage()})
+            scores = sum(len(output.logprobs or ()) + len(output.prompt_logprobs or ()) for output in outputs)
+            return await off_loop(scores * (1 + (self.settings.logprobs or 0)), self._whole, head, outputs)
+
+    def _whole(self, head: Object, outputs: list[Output]) -> Response:
+        choices = [self._count_and_write(output, first=True) for output in outputs]
+        return json_response({**head, "choices": choices, "usage": self._usage()})
 
     async def _events(self, served: Served, head: Object) -> AsyncGenerator[bytes, None]:
         options = self._fields.stream_options
