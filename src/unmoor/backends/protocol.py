@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from unmoor.model.spec import Spec
 
+MOST_LOGPROBS = 20  # likeliest tokens that a pick may ask for
+
 
 @dataclass(frozen=True)
 class BackendOptions:
@@ -83,7 +85,7 @@ class Backend(Protocol):
     max_step_outputs: int  # the most rows of logits in one step; for an encoder, `max_step_tokens`
 
     def logits(self, spans: Sequence[Span]) -> Logits:
-        """Runs a step. Every span's keys and values are written before any span attends."""
+        """Runs a step. No span may read a block that another span of the same step writes."""
 
     def hidden(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Runs a step without the head, and returns the final hidden states, `[rows, hidden size]`."""

@@ -1,0 +1,188 @@
+"""Paged attention. A tile's rows are the queries that share one key-value head, so they share each read of the cache.
+
+A block holds a head's keys as one panel whose outputs are tokens, and its values as panels whose depth is tokens.
+"""
+
+import math
+
+from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2
+from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
+from unmoor.backends.cpu.kernels.pack import store_words
+from unmoor.backends.cpu.kernels.pointer import address, cast, copy_element, holds, load, size_of, store
+from unmoor.backends.cpu.kernels.rows import apply_norm
+from unmoor.backends.cpu.kernels.tile import Stream, chunk_size, multiply_tile, packing, place
+from unmoor.backends.cpu.kernels.vector import fma, lane_numbers, largest, maximum, minimum, splat, total, where
+from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
+
+_LOOKAHEAD = 2  # pages
+
+
+def turn(op: Turn, row: int, _scratch: Pointer) -> None:
+    turns = op.turns
+    cos, sin = turns.cos + row * turns.stride, turns.sin + row * turns.stride
+    for channel in range(turns.stride):
+        if turns.sides[channel] > 0:
+            sin[channel] = op.step.positions[row]  # the angle is rounded to float32, as it was in training
+            sin[channel] *= turns.frequencies[channel]
+            cos[channel] = cos[channel + turns.distance] = math.cos(sin[channel])
+            sin[channel + turns.distance] = math.sin(sin[channel])
+            sin[channel] = -sin[channel + turns.distance]
+
+
+@inline
+def _read_head(op: Attend, row: int, head: int, out: Pointer) -> None:
+    x = op.x.data + row * op.x.stride + head * op.head_size
+    for i in range(0, op.depth, LANES):
+        store(out + i, where(lane_numbers() < op.head_size - i, load(x + i), 0.0))
+
+
+@inline
+def _read_turned_head(op: Attend, row: int, head: int, norm: Norm, out: Pointer) -> None:
+    """Needs room for three more heads after `out`."""
+    turns, x = op.turns, out + 2 * op.depth
+    _read_head(op, row, head, x)
+    if norm.kind != NO_NORM:
+        apply_norm(norm, x, op.head_size, x)
+    for i in range(0, op.depth, LANES):
+        side, at = load(turns.sides + i), row * turns.stride + i
+        partner = where(side > 0.0, load(x + i + turns.distance), load(x + (i - turns.distance)))
+        turned = fma(partner, load(turns.sin + at), load(x + i) * load(turns.cos + at))
+        store(out + i, where(side == 0.0, load(x + i), turned))
+
+
+@inline
+def _panel_size(op: Attend) -> int:
+    """Elements in a block's keys for one head, and in its values."""
+    return op.depth // packing(op.like) * PANEL
+
+
+@inline
+def _keys(op: Attend, row: int, block: int, head: int) -> Pointer:
+    return op.cache + op.step.blocks[op.step.tables[row] + block] * op.block_stride + head * 2 * _panel_size(op)
+
+
+@inline
+def _encode(op: Attend, x: Pointer, words: Pointer) -> None:
+    # A block's unused slots are multiplied by zero, so whatever an earlier sequence left there has to be finite.
+    limit = 65504.0 if holds(op.cache, "f16") else 3e38
+    for i in range(0, op.depth, LANES):
+        store_words(words, op.like, i, minimum(maximum(load(x + i), -limit), limit))
+
+
+@inline
+def _remember(op: Attend, row: int, head: int, scratch: Pointer) -> None:
+    block, slot = divmod(op.step.positions[row], PANEL)
+    keys, words = _keys(op, row, block, head), cast(scratch + 4 * op.depth, op.cache)
+    _read_turned_head(op, row, op.heads + head, op.k_norm, scratch)
+    _encode(op, scratch, words)
+    for word in range(op.depth // packing(op.like)):
+        copy_element(keys + word * PANEL + slot, words + word)
+
+    _read_head(op, row, op.heads + op.kv_heads + head, scratch)
+    _encode(op, scratch, words)
+    word, half = divmod(slot, packing(op.like))
+    for i in range(0, op.depth, LANES):
+        at = keys + _panel_size(op) + (i // PANEL * (PANEL // packing(op.like)) + word) * PANEL + i % PANEL
+        if packing(op.like) == 1:
+            store(at, load(words + i))
+        else:
+            pairs = cast(at, "i32")
+            store(pairs, load(pairs) & 0xFFFF0000 >> 16 * half | load(cast(words, "u16") + i) << 16 * half)
+
+
+def remember(op: Attend, task: int, scratch: Pointer) -> None:
+    """Extends the cache by the rows of one span that fall in one block, for one head."""
+    head, item = divmod(task, op.item_count[0])
+    first = op.items[item]
+    for row in range(first, min(op.step.ends[first], first + PANEL - op.step.positions[first] % PANEL)):
+        _remember(op, row, head, scratch)
+
+
+@inline
+def _visible(op: Attend, row: int) -> tuple[int, int]:
+    position = op.step.positions[row]
+    return max(0, position + 1 - op.window), position + (1 if op.causal else op.step.ends[row] - row)
+
+
+@inline
+def _softmax(scores: Pointer, length: int, start: int, end: int, scale: float, tile: Pointer, row: int) -> float:
+    """Writes the weights of `scores[start:end]` into a row of the tile, zeros around them, and returns their sum."""
+    for i in range(0, start, LANES):
+        store(scores + i, where(lane_numbers() < start - i, -math.inf, load(scores + i)))
+    for i in range(end & -LANES, length, LANES):
+        store(scores + i, where(lane_numbers() < end - i, load(scores + i), -math.inf))
+    peaks, sums = splat(-math.inf), splat(0.0)
+    for i in range(0, length, PANEL):
+        peaks = maximum(peaks, maximum(load(scores + i), load(scores + i + LANES)))
+    peak = largest(peaks)
+    for i in range(0, length, LANES):
+        weights = exp2((load(scores + i) - peak) * (scale * LOG2_E))
+        store(place(tile, row, i), weights)
+        sums += weights
+    return float(total(sums))
+
+
+@inline
+def _list_pages(op: Attend, task: int, pages: Pointer, limit: int) -> tuple[int, int]:
+    """Lists the pages of up to `limit` blocks in the order that a task reads them. Returns its range of blocks."""
+    head, item = divmod(task, op.item_count[0])
+    group, query = op.heads // op.kv_heads, op.items[item] >> 1
+    row = query // group
+    last_row = min(op.step.ends[row] - 1, (query + TILE_ROWS - 1) // group)
+    first = _visible(op, row)[0] // PANEL
+    count = min(limit, -(-_visible(op, last_row)[1] // PANEL) - first)
+    for block in range(count):
+        keys = _keys(op, row, first + block, head)
+        pages[block] = address(keys)
+        for panel in range(op.depth // PANEL):
+            values = keys + _panel_size(op) + panel * (PANEL // packing(op.like)) * PANEL
+            pages[(1 + panel) * count + block] = address(values)
+    return first, count
+
+
+def attend(op: Attend, task: int, scratch: Pointer) -> None:
+    """An item is twice its first query's number, plus one if its span is so short that this task also caches it."""
+    head, item = divmod(task, op.item_count[0])
+    group, query = op.heads // op.kv_heads, op.items[item] >> 1
+    end_row = op.step.ends[query // group]
+    height = min(TILE_ROWS, end_row * group - query)
+
+    sums, out = scratch + 5 * op.depth, scratch + 5 * op.depth + PANEL
+    pages = cast(out + TILE_ROWS * op.depth, "i64")
+    first, blocks = _list_pages(op, task, pages, 1 << 30)
+    page_count = blocks * (1 + op.depth // PANEL)
+    _list_pages(op, min(task + 1, op.item_count[0] * op.kv_heads - 1), pages + page_count, _LOOKAHEAD)
+    length = blocks * PANEL
+    stride = length + LANES
+    scores = cast(pages + (page_count + _LOOKAHEAD * op.depth + 7 & -8), "f32")
+    tile = cast(scores + TILE_ROWS * stride, op.like)
+
+    if op.items[item] & 1:
+        for row in range(query // group, end_row):
+            _remember(op, row, head, scratch)
+    for r in range(height):
+        row, member = divmod(query + r, group)
+        _read_turned_head(op, row, head * group + member, op.q_norm, scratch)
+        for i in range(0, op.depth, LANES):
+            store(place(tile, r, i), load(scratch + i))
+
+    pace = PANEL * size_of(op.cache)
+    for block in range(blocks):
+        keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + _LOOKAHEAD, pace)
+        multiply_tile(height, tile, op.cache, keys, scores + block * PANEL, stride)
+    for r in range(height):
+        start, end = _visible(op, (query + r) // group)
+        sums[r] = _softmax(scores + r * stride, length, start - first * PANEL, end - first * PANEL, op.scale, tile, r)
+    for panel in range(op.depth // PANEL):
+        own = pages + (1 + panel) * blocks
+        values = Stream(own, blocks, PANEL // chunk_size(tile), own + _LOOKAHEAD, pace)
+        multiply_tile(height, tile, op.cache, values, out + panel * PANEL, op.depth)
+
+    for r in range(height):
+        row, member = divmod(query + r, group)
+        result, target = out + r * op.depth, op.out.data + row * op.out.stride + (head * group + member) * op.head_size
+        whole = op.head_size & -LANES
+        for i in range(0, whole, LANES):
+            store(target + i, load(result + i) / sums[r])
+        for i in range(whole, op.head_size):
+            target[i] = result[i] / sums[r]

@@ -1,0 +1,170 @@
+"""Turns the graph's ops into kernel calls over preallocated buffers, fusing norms and activations into the matmuls."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unmoor.backends.cpu import records
+from unmoor.backends.cpu.batch import Batch
+from unmoor.backends.cpu.cache import Cache
+from unmoor.backends.cpu.machine import Arena
+from unmoor.backends.cpu.matrix import matrix_format, pack, read_vector
+from unmoor.backends.cpu.program import ONCE, Call, Pool
+from unmoor.backends.cpu.records import Rows, Value
+from unmoor.backends.cpu.target import SIZES, padded
+from unmoor.backends.protocol import BackendOptions
+from unmoor.model.graph import Activate, Attention, Embed, Graph, Linear, Mixture, Norm, Op
+
+_BAND_BYTES = 384 << 10  # of inputs in one task, so that they stay in a core's own cache
+_NO_NORM = records.Norm(records.NO_NORM, 0.0, ONCE, ONCE)
+
+
+class Lowering:
+    def __init__(self, graph: Graph, options: BackendOptions, pool: Pool, batch: Batch, cache: Cache) -> None:
+        self.spec, self.weights, self.options = graph.spec, graph.weights, options
+        self.pool, self.target, self.batch, self.cache = pool, pool.library.target, batch, cache
+        self.values: dict[str, Value] = {}
+        self._arena, self._buffers = Arena(), Arena()
+        deepest = padded(max(self.spec.hidden_size, self.spec.ffn_size, self.spec.heads * self.spec.head_size))
+        rows = padded(batch.capacity)
+        self._tiles = records.Tiles(*(self._buffers.zeros(size) for size in (rows * deepest, rows, rows)))
+        self._turns = self._rotary_tables()
+
+    def body(self, ops: Sequence[Op]) -> list[Call]:
+        """After the last attention no row depends on another, so only the rows that are wanted go on."""
+        split = 1 + max(i for i, op in enumerate(ops) if isinstance(op, Attention))
+        calls = [Call("turn", None, records.Turn(self._turns, self.batch.step), self.batch.tokens.size)]
+        calls += self.lower(ops[:split], self.batch.tokens)
+        calls += [Call("select", None, records.Select(self.values[x], self.batch.wanted)) for x in _inputs(ops[split:])]
+        return calls + self.lower(ops[split:], self.batch.outputs)
+
+    def lower(self, ops: Sequence[Op], rows: Rows) -> list[Call]:
+        calls: list[Call] = []
+        fused_norm = None
+        for index, op in enumerate(ops):
+            following, *rest = [*ops[index + 1 : index + 3], None, None]
+            match op:
+                case Embed():  # the host copies the rows in
+                    self._value(op.out, self.spec.hidden_size)
+                case Norm() if _only_feeds(op, following, rest[0]):
+                    fused_norm = op
+                case Norm():
+                    out = self._value(op.out, self.spec.hidden_size)
+                    record = records.Normalize(self.values[op.x], out, rows, self._norm(op.name))
+                    calls.append(Call("normalize", None, record, rows.size))
+                case Linear():
+                    activate = following if isinstance(following, Activate) else None
+                    calls += self._linear(op, fused_norm, activate, rows, rows)
+                    fused_norm = None
+                case Attention():
+                    calls += self._attention(op)
+                case Mixture():
+                    calls += self._mixture(op, rows)
+        return calls
+
+    def _value(self, name: str, width: int) -> Value:
+        if name not in self.values:
+            stride = padded(width) + 80  # room to read past the last head; an odd number of cache lines
+            self.values[name] = Value(self._buffers.zeros((self.batch.capacity, stride)), stride, width)
+        return self.values[name]
+
+    def _norm(self, name: str) -> records.Norm:
+        weight = read_vector(self.weights, f"{name}.weight", 0) + np.float32(self.spec.norm_plus_one)
+        bias = read_vector(self.weights, f"{name}.bias", len(weight))
+        kind = records.LAYER_NORM if self.spec.norm == "layer" else records.RMS_NORM
+        return records.Norm(kind, float(self.spec.norm_eps), self._arena.copy(weight), self._arena.copy(bias))
+
+    def _linear(self, op: Linear, norm: Norm | None, activate: Activate | None, take: Rows, put: Rows) -> list[Call]:
+        """Reads the rows `take`. The result is added to the rows `put`, or else written from the top."""
+        form = matrix_format(self.target, self.options, self.weights, op.names)
+        gated = activate is not None and activate.gated
+        _, matrix, bias, width = pack(self.pool, self._arena, form, self.weights, op.names, gated)
+        x, out = self.values[(norm or op).x], self._value((activate or op).out, width)
+        prepare = records.Prepare(x, self._tiles, take, self._norm(norm.name) if norm else _NO_NORM, matrix.depth)
+        band = 1 << max(_BAND_BYTES // (matrix.depth * SIZES[form.inputs]), 32).bit_length() - 1
+        upcoming = matrix.data.ctypes.data + matrix.data.strides[0] * np.arange(1, matrix.panels + 1)
+        function = records.ACTIVATIONS.index(activate and activate.function)
+        multiply = records.Multiply(self._tiles, matrix, bias, out, put, band, upcoming, function, gated, op.add)
+        return [
+            Call("prepare", form, prepare, take.size),
+            Call("multiply", form, multiply, put.size, band, matrix.panels),
+        ]
+
+    def _mixture(self, op: Mixture, rows: Rows) -> list[Call]:
+        assert self.spec.experts
+        count, capacity = len(op.experts), self.batch.capacity
+        sizes, numbers = self._arena.zeros((count, 1), np.int64), self._arena.zeros((count, capacity), np.int32)
+        routed = Rows(sizes, numbers, self._arena.zeros((count, capacity)))
+        active, renormalize = self.spec.experts.active, self.spec.experts.renormalize
+        calls = [
+            Call("route", None, records.Route(self.values[op.scores], rows, routed, capacity, active, renormalize))
+        ]
+        for (up, activate, down), own in zip(op.experts, map(Rows, *routed), strict=True):
+            calls += self._linear(up, None, activate, own, own)
+            from_top = rows._replace(size=own.size)
+            calls += self._linear(Linear(down.x, op.out, down.names, add=True), None, None, from_top, own)
+        return calls
+
+    def _attention(self, op: Attention) -> list[Call]:
+        spec, batch, cache = self.spec, self.batch, self.cache
+        q_norm, k_norm = map(self._norm, op.qk_norms) if op.qk_norms else (_NO_NORM, _NO_NORM)
+        attend = records.Attend(
+            x=self.values[op.x],
+            out=self._value(op.out, spec.heads * spec.head_size),
+            step=batch.step,
+            turns=self._turns,
+            items=batch.tiles,
+            item_count=batch.tile_count,
+            cache=cache.layer(op.layer),
+            like=ONCE,
+            block_stride=cache.block_stride,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            depth=cache.depth,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            scale=float(op.scale),
+            window=op.window or spec.context_length,
+            causal=spec.causal,
+        )
+        remember = attend._replace(items=batch.runs, item_count=batch.run_count)
+        return [
+            Call("remember", cache.form, remember, batch.run_count, parts=spec.kv_heads),
+            Call("attend", cache.form, attend, batch.tile_count, parts=spec.kv_heads),
+        ]
+
+    def _rotary_tables(self) -> records.Turns:
+        stride, distance = self.cache.depth, 0
+        frequencies, sides = self._arena.zeros((2, stride))
+        if rotary := self.spec.rotary:
+            distance = 1 if rotary.interleaved else rotary.channels // 2
+            lower = np.arange(rotary.channels // 2) * (2 if rotary.interleaved else 1)
+            frequencies[lower], sides[lower], sides[lower + distance] = rotary.frequencies(), 1, -1
+        cos, sin = self._buffers.zeros((2, self.batch.capacity, stride))
+        return records.Turns(cos, sin, frequencies, sides, distance, stride)
+
+
+def _only_feeds(norm: Norm, following: Op | None, after: Op | None) -> bool:
+    """Whether a norm's result is used by the next op, a linear layer, and by nothing else."""
+    used_again = norm.out == norm.x or isinstance(after, Mixture)
+    return isinstance(following, Linear) and following.x == norm.out and not used_again
+
+
+def _inputs(ops: Sequence[Op]) -> set[str]:
+    """The values that these ops read before they write them."""
+    needed: set[str] = set()
+    for op in reversed(ops):
+        if not isinstance(op, Embed):
+            adds = isinstance(op, Mixture) or (isinstance(op, Linear) and op.add)
+            needed = (needed | {op.out} if adds else needed - {op.out}) | {op.x}
+    return needed
+
+
+def chain_prefetches(calls: Sequence[Call], threads: int) -> None:
+    """Has each thread, on its last panel of one matmul, fetch its first panel of the next."""
+    products = [call.record for call in calls if isinstance(call.record, records.Multiply)]
+    for product, following in zip(products, products[1:] + products[:1], strict=True):
+        for thread in range(threads):
+            last = product.matrix.panels * (thread + 1) // threads - 1
+            product.upcoming[last] = following.matrix.data[following.matrix.panels * thread // threads].ctypes.data

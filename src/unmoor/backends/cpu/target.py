@@ -1,0 +1,91 @@
+"""The instruction set to compile for, and the tile sizes and number formats that follow from it."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from llvmlite import binding as llvm
+
+Element = Literal["f32", "f16", "bf16", "i8", "u16", "i32", "i64", "nibbles"]
+SIZES: dict[Element, int] = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1, "u16": 2, "i32": 4, "i64": 8, "nibbles": 4}
+
+ROTATION = 64  # inputs in a Hadamard block; every row is padded to a multiple of this
+GROUP = 64  # 4-bit weights that share a multiplier and an offset
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a product's two operands are stored. A 32-bit word holds one, two or four inputs, and as many weights."""
+
+    name: str
+    weights: Element
+    inputs: Element
+
+    @property
+    def packing(self) -> int:
+        return 4 // SIZES[self.inputs]
+
+    def column_bytes(self, depth: int) -> int:
+        """The size of one output's weights."""
+        if self.weights == "nibbles":
+            return depth // 2 + 2 * depth // GROUP
+        return depth // self.packing * SIZES[self.weights]
+
+
+FLOAT32 = Format("float32", "f32", "f32")
+FLOAT16 = Format("float16", "f16", "f32")
+BFLOAT16 = Format("bfloat16", "bf16", "f32")
+BFLOAT16_PAIRS = Format("bfloat16_pairs", "i32", "bf16")
+INT8 = Format("int8", "i32", "i8")
+INT4 = Format("int4", "nibbles", "i8")
+
+
+@dataclass(frozen=True)
+class Target:
+    cpu: str
+    features: str  # in LLVM's spelling: "+avx2,+fma"
+
+    @classmethod
+    def detect(cls) -> "Target":
+        """This machine, or the lesser one that Numba's variables name."""
+        if cpu := os.environ.get("NUMBA_CPU_NAME"):
+            return cls(cpu, os.environ.get("NUMBA_CPU_FEATURES", ""))
+        features = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+        return cls(llvm.get_host_cpu_name(), features)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def lanes(self) -> int:
+        """32-bit lanes in a vector."""
+        return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
+
+    @property
+    def panel(self) -> int:
+        """Outputs in a register tile, and tokens in a block of the KV cache."""
+        return 2 * self.lanes
+
+    @property
+    def tile_rows(self) -> int:
+        """Rows in a register tile. Its sums fill half of the registers."""
+        return 8 if self.has("avx512bw") or self.has("neon") else 4
+
+    @property
+    def byte_dot(self) -> Literal["vnni", "avx2", "arm", "portable"]:
+        if self.has("avx512vnni" if self.lanes == 16 else "avxvnni"):
+            return "vnni"
+        return "avx2" if self.has("avx2") else "arm" if self.has("dotprod") else "portable"
+
+    @property
+    def bfloat16(self) -> Format:
+        """The fastest way to multiply by bfloat16 weights."""
+        return BFLOAT16_PAIRS if self.has("avx512bf16") else BFLOAT16
+
+    @property
+    def float_formats(self) -> tuple[Format, ...]:
+        return tuple(dict.fromkeys((FLOAT32, FLOAT16, BFLOAT16, self.bfloat16)))
+
+
+def padded(size: int, multiple: int = ROTATION) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,110 @@
+"""The kernels against NumPy, on every instruction set."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.backends.targets import every_target
+from tests.reference import ReferenceBackend, reference_logits
+from tests.tiny import LLAMA, random_graph
+from unmoor.backends.cpu.backend import CpuBackend
+from unmoor.backends.protocol import BackendOptions, Span
+from unmoor.model.graph import build_graph
+from unmoor.model.spec import Experts, Llama3Scaling, Rotary
+from unmoor.model.weights import Tensor
+
+GPT = replace(LLAMA, kv_heads=6, norm="layer", rotary=None, activation="gelu_tanh", gated=False, tied_embeddings=True)
+BERT = replace(GPT, causal=False, block="post_norm", embedding_norm=True, token_types=2, head="masked_lm")
+SPECS = {
+    "llama": LLAMA,
+    "gpt": GPT,
+    "bert": replace(BERT, activation="gelu"),
+    "partial rotary, 1 + w": replace(GPT, rotary=Rotary(6), norm_plus_one=True, activation="relu2"),
+    "interleaved, scaled": replace(LLAMA, rotary=Rotary(8, 500.0, True, 2.0, Llama3Scaling(original_context=32))),
+    "q and k norms, wide heads": replace(LLAMA, qk_norm=True, head_size=80, rotary=Rotary(80), embedding_scale=3.0),
+    "windows": replace(LLAMA, windows=(5, 37), attention_scale=0.7),
+    "one kv head, parallel": replace(GPT, heads=11, kv_heads=1, block="parallel", activation="relu"),
+    "experts": replace(LLAMA, experts=Experts(5, 2, renormalize=True)),
+    "experts as routed": replace(LLAMA, experts=Experts(3, 2, renormalize=False)),
+    "wide": replace(LLAMA, hidden_size=576, ffn_size=3100, head_size=64, rotary=Rotary(64), layers=1),
+}
+TOKENS = np.random.default_rng(0).integers(0, LLAMA.vocab_size, 77).tolist()
+
+
+def logits(graph, target, token_ids=TOKENS, **options):
+    backend = CpuBackend(graph, BackendOptions(cache_tokens=512, **options), target)
+    return backend.logits([Span(token_ids, 0, range(backend.block_count)[::-1], len(token_ids))]).numpy()
+
+
+def relative_error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+@every_target
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_float32_matches_numpy(spec, target):
+    graph = random_graph(spec, biases=True)
+    np.testing.assert_allclose(logits(graph, target), reference_logits(graph, TOKENS), atol=3e-5)
+
+
+@every_target
+@pytest.mark.parametrize("stored", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_weights_lose_nothing_in_float32(stored, target):
+    graph = random_graph(dtype=stored)
+    np.testing.assert_allclose(logits(graph, target, dtype="float32"), reference_logits(graph, TOKENS), atol=3e-5)
+
+
+@every_target
+@pytest.mark.parametrize("name", ["llama", "gpt", "wide"])
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [
+        ({"dtype": "float16"}, 1e-4, 2e-3),
+        ({"dtype": "bfloat16"}, 1e-3, 2e-2),
+        ({"quantize": "int8"}, 3e-3, 4e-2),
+        ({"quantize": "int4"}, 4e-2, 0.3),
+    ],
+    ids=str,
+)
+def test_each_format_is_as_precise_as_its_width(name, options, least, most, target):
+    graph = random_graph(SPECS[name], biases=True)
+    assert least < relative_error(logits(graph, target, **options), reference_logits(graph, TOKENS)) < most
+
+
+@every_target
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("size", [1.0, 1e15])
+def test_extreme_bytes_do_not_saturate(quantize, size, target):
+    """One spike in each block rotates into 64 bytes of 127, so every product is as large as a product can be."""
+    spec = replace(LLAMA, hidden_size=256, ffn_size=256, gated=False, activation="relu", layers=1, norm_eps=0.0)
+    graph = random_graph(spec)
+    spikes = np.where(np.arange(256) % 64 == 0, 1, 0).astype(np.float32)
+    signs = np.resize(np.float32([1, -1]), spec.vocab_size)[:, None]
+    arrays = {name: np.ones(t.shape, np.float32) * name.endswith("norm.weight") for name, t in graph.weights.items()}
+    arrays["tokens.weight"], arrays["head.weight"] = signs * spikes * np.float32(size), signs * spikes
+    arrays["layers.0.up.weight"], arrays["layers.0.down.weight"] = np.outer(spikes, spikes), np.outer(spikes, spikes)
+    graph = build_graph(spec, {name: Tensor.of(array) for name, array in arrays.items()})
+    np.testing.assert_allclose(logits(graph, target, quantize=quantize), reference_logits(graph, TOKENS), rtol=1e-3)
+
+
+@every_target
+def test_an_encoder_batches_sequences_with_their_token_types(target):
+    graph = random_graph(SPECS["bert"], biases=True)
+    spans = [Span(TOKENS[:40], 0, range(10, 20), 40, [0] * 15 + [1] * 25), Span(TOKENS[40:43], 0, [3], 3)]
+    got = CpuBackend(graph, target=target).hidden(spans)
+    np.testing.assert_allclose(got, ReferenceBackend(graph).hidden(spans), atol=3e-5)
+
+
+@every_target
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"quantize": "int8"}], ids=str)
+def test_a_sequence_that_overflows_does_not_spoil_the_next_in_its_blocks(options, target):
+    graph = random_graph()
+    table = graph.weights["tokens.weight"].read()
+    table[0] = np.inf
+    backend = CpuBackend(graph, BackendOptions(cache_tokens=64, **options), target)
+    healthy = Span([5, 6, 7], 0, [0], 3)
+    before = backend.logits([healthy]).numpy()
+    assert np.isnan(backend.logits([Span([0] * 8, 0, [0], 1)]).numpy()).all()
+    np.testing.assert_array_equal(backend.logits([healthy]).numpy(), before)

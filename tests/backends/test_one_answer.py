@@ -1,0 +1,47 @@
+"""A sequence's logits are the same bits however the work was arranged."""
+
+import functools
+from random import Random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.backends.targets import every_target
+from tests.backends.test_arithmetic import SPECS
+from tests.tiny import random_graph
+from unmoor.backends.cpu.backend import CpuBackend
+from unmoor.backends.protocol import BackendOptions, Span
+
+FORMATS = [{}, {"dtype": "float16"}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}]
+
+
+@functools.lru_cache(maxsize=4)
+def backend_for(name, target, threads, **options):
+    return CpuBackend(
+        random_graph(SPECS[name], True), BackendOptions(threads=threads, cache_tokens=512, **options), target
+    )
+
+
+@every_target
+@pytest.mark.parametrize("options", FORMATS, ids=str)
+@pytest.mark.parametrize("name", ["gpt", "windows", "experts"])
+@settings(max_examples=5)
+@given(lengths=st.lists(st.integers(1, 90), min_size=1, max_size=4), seed=st.integers(0, 2**32))
+def test_batching_chunking_placement_and_threads_change_no_bit(name, options, target, lengths, seed):
+    random = Random(seed)
+    alone, together = (backend_for(name, target, threads, **options) for threads in (1, 3))
+    sequences = [random.choices(range(alone.spec.vocab_size), k=length) for length in lengths]
+    want = [alone.logits([Span(ids, 0, range(alone.block_count), len(ids))]).numpy() for ids in sequences]
+
+    blocks = random.sample(range(together.block_count), together.block_count)
+    done = [0] * len(sequences)
+    while running := [i for i, length in enumerate(lengths) if done[i] < length]:
+        spans, rows = [], []
+        for i in random.sample(running, random.randint(1, len(running))):
+            chunk = sequences[i][done[i] : done[i] + random.choice([1, 1, 2, 3, 5, 9, 40])]
+            spans.append(Span(chunk, done[i], blocks[i :: len(sequences)], random.randint(0, len(chunk))))
+            done[i] += len(chunk)
+            rows.append(want[i][done[i] - spans[-1].outputs : done[i]])
+        assert together.logits(spans).numpy().tobytes() == np.concatenate(rows).tobytes()
