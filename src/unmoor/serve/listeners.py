@@ -10,11 +10,13 @@ from pathlib import Path
 import grpc
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from unmoor.errors import ServerError
 from unmoor.serve.http import MAX_BODY_BYTES
 from unmoor.serve.registry import DRAIN_SECONDS
 
+MAX_HEAD_BYTES = 1 << 20
 Tls = tuple[Path, Path]  # the certificate chain and its private key
 
 
@@ -43,13 +45,26 @@ def check_tls(tls: Tls) -> None:
         raise ServerError(f"{tls[0]} and {tls[1]} are not a PEM certificate and its unencrypted key: {error}") from None
 
 
+class _LimitedHttp(HttpToolsProtocol):
+    """Uvicorn would buffer a request line or header of any length."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        in_head = self.scope is not None and "method" not in self.scope
+        self._head_bytes = self._head_bytes + len(data) if in_head else 0
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.send_400_response("The request's headers are too large.")
+
+
 class HttpListener:
     """Uvicorn without its main loop, which would wake ten times a second and take over the signals."""
 
     def __init__(self, application: ASGIApp, sock: socket.socket, tls: Tls | None = None) -> None:
         config = uvicorn.Config(
             application,
-            http="httptools",
+            http=_LimitedHttp,
             ws="none",
             lifespan="off",
             interface="asgi3",

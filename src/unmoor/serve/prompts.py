@@ -8,6 +8,8 @@ from unmoor.errors import RequestError
 
 if TYPE_CHECKING:
     from unmoor.api import Model
+    from unmoor.engine.channel import Stream
+    from unmoor.engine.request import Settings
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -38,3 +40,12 @@ async def encode_prompts(model: "Model", texts: Sequence[str], add_special_token
 async def embedding_prompts(model: "Model", texts: Sequence[str]) -> list[list[int]]:
     check_length(model, max(map(len, texts), default=0))
     return await off_loop(sum(map(len, texts)), model.embedding_prompts, texts)
+
+
+async def open_stream(
+    model: "Model", prompts: Sequence[Sequence[int]], settings: "Settings", incremental: bool = True
+) -> "Stream":
+    """`Model.astream`, which compiles the grammar, tokenizes the bad words and sets up every sequence at the call."""
+    slow = settings.grammar or settings.bad_words
+    size = INLINE_SIZE + 1 if slow else sum(map(len, prompts)) * settings.n + len(settings.logit_bias)
+    return await off_loop(size, model.astream, prompts, settings, incremental)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
+import re
 import signal
 import socket
 import sys
@@ -42,6 +43,11 @@ class ServerOptions:
     api_key: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None
+
+    def __post_init__(self) -> None:
+        # An empty key, as from a shell variable that is not set, must not mean an open server.
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise ServerError("The API key must be one or more printable ASCII characters, with no spaces.")
 
     def tls(self) -> Tls | None:
         if self.tls_cert and self.tls_key:

@@ -31,8 +31,9 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 MAX_STRINGS = 1 << 17  # in one input; each costs a Python object
+MAX_NUMBERS = 1 << 31
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
+_JSON_TYPES: Mapping[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 _LENGTH = struct.Struct("<I")
 
 
@@ -82,8 +83,8 @@ class Signature:
         if len(shape) != len(expected) or not all(map(_fits, shape, expected)):
             note = ", of which the first is the batch dimension" if self.max_batch_size else ""
             raise RequestError(f"Input {name!r} has shape {list(shape[:8])}; expected {list(expected)}{note}.", name)
-        if datatype == "BYTES" and math.prod(shape) > MAX_STRINGS:
-            raise RequestError(f"Input {name!r} has more than {MAX_STRINGS} strings.", name)
+        if math.prod(filter(None, shape)) > (most := MAX_STRINGS if datatype == "BYTES" else MAX_NUMBERS):
+            raise RequestError(f"The shape of input {name!r} has more than {most} elements.", name)
 
     def check(self, inputs: Tensors, outputs: Iterable[str] = ()) -> int:
         """Checks that admitted inputs make a whole request, and returns its batch size."""
@@ -103,7 +104,7 @@ class Signature:
 
 
 def _fits(size: object, expected: int) -> bool:
-    return type(size) is int and (size == expected if expected >= 0 else 0 <= size < 2**31)
+    return type(size) is int and (size == expected if expected >= 0 else size >= 0)
 
 
 @dataclass(slots=True)

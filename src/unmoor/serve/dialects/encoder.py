@@ -1,6 +1,5 @@
 """An encoder's tensors: embeddings, and predictions for masked tokens."""
 
-
 import numpy as np
 import orjson
 

@@ -63,8 +63,9 @@ class Nemo(Dialect):
         if not 0 < shape[0] * shape[1] <= self.signature.max_batch_size:
             raise RequestError(f"A request takes from 1 to {self.signature.max_batch_size} prompts.", "prompts")
         texts = decode_texts("prompts", request.inputs["prompts"].ravel().tolist())
-        others = {name: array for name, array in request.inputs.items() if name != "prompts"}
-        rows = [values for row in range(shape[0]) for values in [self.read(others, row)] * shape[1]]
+        words = self.read({name: array for name, array in request.inputs.items() if self._table[name].shared})
+        others = {name: array for name, array in request.inputs.items() if name != "prompts" and name not in words}
+        rows = [values for row in range(shape[0]) for values in [self.read(others, row) | words] * shape[1]]
         settings = [self._settings(values) for values in rows]
         check_length(self.model, max(map(len, texts)))
         prepared = await off_loop(sum(map(len, texts)), lambda: list(map(self._prompt, texts, rows)))

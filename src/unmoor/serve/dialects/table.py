@@ -10,6 +10,7 @@ import numpy as np
 
 from unmoor.engine.request import Output, Settings
 from unmoor.errors import RequestError
+from unmoor.serve.prompts import open_stream
 from unmoor.serve.tensors import Array, Signature, TensorModel, Tensors, TensorSpec
 
 if TYPE_CHECKING:
@@ -48,11 +49,11 @@ class Dialect(TensorModel):
         return Signature(cls.backend, cls.inputs, cls.outputs, batch_size, decoupled)
 
     def read(self, inputs: Tensors, row: int | None = None) -> Values:
-        """One row of a batch, or the whole of an unbatched request, as Python values."""
+        """One row of a batch, or with no row, whole tensors, as Python values."""
         values = {}
         for name, array in inputs.items():
             entry = self._table[name]
-            items = (array if row is None or entry.shared else array[row]).ravel().tolist()
+            items = (array if row is None else array[row]).ravel().tolist()
             if entry.datatype == "BYTES":
                 items = decode_texts(name, items)
             if entry.only is not None:
@@ -96,7 +97,7 @@ class Dialect(TensorModel):
             streams, first = [], 0
             for shared, run in itertools.groupby(settings):
                 end = first + len(list(run))
-                stream = stack.enter_context(self.model.astream(prompts[first:end], shared, incremental))
+                stream = stack.enter_context(await open_stream(self.model, prompts[first:end], shared, incremental))
                 streams.append((first, shared.n, stream))
                 first = end
             unfinished = sum(each.n for each in settings)
