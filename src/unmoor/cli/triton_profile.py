@@ -56,7 +56,7 @@ def profile(
         ),
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="The model's tokenizer, if the server counts no tokens.")
+        str | None, typer.Option(metavar="SOURCE", help="The model's tokenizer, if it is not in the repository.")
     ] = None,
     repo: RepositoryPath = None,
     output_format: Annotated[Literal["table", "json", "csv"], typer.Option("--format")] = "table",
@@ -97,21 +97,21 @@ def profile(
 
 
 def _tokenizer(source: str | None, target: "Target", repository: Repository) -> "Tokenizer | None":
-    """The one named. Failing that, a local server that counts no tokens is taken to serve the local repository."""
+    """The one named. Failing that, a server on this machine is taken to serve the model in the repository."""
     from unmoor.checkpoint import open_checkpoint
     from unmoor.checkpoint.sources import open_tokenizer
 
     if source:
         return open_tokenizer(source)
-    if target.counts_tokens or target.address.host not in ("127.0.0.1", "localhost", "::1"):
+    if target.address.host not in ("127.0.0.1", "localhost", "::1"):
         return None
     try:
         stored = repository.read(target.model)[-1]
-    except UnmoorError:
+        options = stored.options
+        return open_checkpoint(stored.source, options.get("tokenizer"), heads=options.get("heads")).load_tokenizer()
+    except UnmoorError as error:
+        logger.debug("The repository gives no tokenizer: %s", error)
         return None
-    logger.info("Counting tokens with the tokenizer of %s", stored.source)
-    options = stored.options
-    return open_checkpoint(stored.source, options.get("tokenizer"), heads=options.get("heads")).load_tokenizer()
 
 
 def _numbers(text: str) -> list[int]:

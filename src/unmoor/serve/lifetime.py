@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING
 import psutil
 
 from unmoor.errors import ServerError
-from unmoor.paths import cache_folder
 
 if TYPE_CHECKING:
     from unmoor.serve.server import Server
@@ -53,7 +52,8 @@ class Started:
 
 def _records() -> Path:
     """A folder for each machine, since a home folder may be shared."""
-    folder = cache_folder("servers") / socket.gethostname()
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    folder = state / "unmoor" / socket.gethostname()
     folder.mkdir(parents=True, exist_ok=True)
     return folder.resolve()
 

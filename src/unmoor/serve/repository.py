@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unmoor.errors import NotFoundError, RepositoryError
-from unmoor.serve.stored import DESCRIPTION, SOURCE_OPTIONS, VLLM_ARGUMENTS, StoredModel, read_text, read_version
+from unmoor.serve.stored import DESCRIPTION, VLLM_ARGUMENTS, StoredModel, mentioned_paths, read_version
+from unmoor.text_files import read_text
 
 if TYPE_CHECKING:
     from unmoor.serve.registry import Versions
@@ -60,8 +61,9 @@ class Repository:
             raise RepositoryError(
                 f"A model cannot be named '{name}'. Use letters, digits and '_.+-', and any word but '{ALL}'."
             )
-        if os.path.lexists(self.path / name):
-            raise RepositoryError(f"{self.path / name} exists. Choose another name, or run: unmoor remove -m {name}")
+        if os.path.lexists(folder := self.path / name):
+            remedy = f", or run: unmoor remove -m {name}" if _is_model(folder) else "."
+            raise RepositoryError(f"{folder} exists. Choose another name{remedy}")
 
     def add(self, model: StoredModel, files: Mapping[str, str] | None = None) -> None:
         """Writes a model whole or not at all. `files`, by relative path, replace the plain config.pbtxt."""
@@ -92,13 +94,7 @@ class Repository:
         """Every checkpoint, tokenizer and adapter on this machine that some version of some model loads."""
         for name in self.names():
             for number in _versions(self.path / name):
-                try:
-                    model = read_version(self.path / name / str(number))
-                except RepositoryError:
-                    continue
-                for source in (model.source, *map(model.options.get, SOURCE_OPTIONS)):
-                    if source and os.path.exists(path := source.removeprefix("local:")):  # noqa: PTH110
-                        yield Path(path).absolute()
+                yield from mentioned_paths(self.path / name / str(number))
 
     def _protect_sources(self, folders: list[Path]) -> None:
         doomed = {folder.resolve() for folder in folders}
@@ -131,7 +127,7 @@ def _reporting(action: str) -> Iterator[None]:
 
 
 def _is_model(folder: Path) -> bool:
-    if folder.name.startswith(".") or not os.access(folder, os.R_OK | os.X_OK) or not folder.is_dir():
+    if folder.name.startswith(".") or not os.path.isdir(folder) or not os.access(folder, os.R_OK | os.X_OK):  # noqa: PTH112
         return False
     files = (folder / str(number) / file for number in _versions(folder) for file in (DESCRIPTION, VLLM_ARGUMENTS))
     return (folder / CONFIG).exists() or any(file.exists() for file in files)

@@ -1,12 +1,15 @@
 """One version of a model in a repository: the file that describes it, as Unmoor or the Triton CLI wrote it."""
 
 import json
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unmoor.errors import RepositoryError
+from unmoor.errors import RepositoryError, UnmoorError
+from unmoor.text_files import read_text
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -104,11 +107,16 @@ def read_version(folder: Path) -> StoredModel:
     raise RepositoryError(f"{folder} holds neither {DESCRIPTION} nor {VLLM_ARGUMENTS}. Import the model again.")
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise RepositoryError(f"Cannot read {path} as UTF-8 text: {error}") from error
+def mentioned_paths(folder: Path) -> list[Path]:
+    """The files and folders that a version's description names, even if the rest of it cannot be served."""
+    sources = []
+    for file in (DESCRIPTION, VLLM_ARGUMENTS):
+        with suppress(UnmoorError):
+            fields = _read_object(folder / file)
+            fields |= fields["options"] if isinstance(fields.get("options"), dict) else {}
+            sources += [fields.get(key) for key in ("source", "model", *SOURCE_OPTIONS)]
+    paths = [os.path.expanduser(text.removeprefix("local:")) for text in sources if isinstance(text, str)]  # noqa: PTH111
+    return [Path(path).absolute() for path in paths if os.path.exists(path)]  # noqa: PTH110
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -128,11 +136,15 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 def _read_description(folder: Path) -> StoredModel:
     path = folder / DESCRIPTION
     fields = _read_object(path)
-    if (written := fields.pop("format", None)) != FORMAT:
+    if "format" not in fields:
+        raise RepositoryError(f'{path} does not give its format. Add "format": {FORMAT}.')
+    if (written := fields.pop("format")) != FORMAT:
         raise RepositoryError(f"{path} has format {written}, and this release reads format {FORMAT}. Upgrade Unmoor.")
     source, dialect, options = fields.pop("source", ""), fields.pop("backend", "vllm"), fields.pop("options", {})
-    if fields or not isinstance(options, dict):
-        raise RepositoryError(f"{path} may hold only format, source, backend and an object of options.")
+    if fields:
+        raise RepositoryError(f"{path} has {', '.join(fields)}; it takes format, source, backend and options.")
+    if not isinstance(options, dict):
+        raise RepositoryError(f"The options in {path} must be a JSON object.")
     return StoredModel(
         name=folder.parent.name,
         version=int(folder.name),

@@ -44,7 +44,6 @@ class Reply:
 class Target(ABC):
     dialect: str
     streams: bool
-    counts_tokens = True
     fixes_length = False  # the request has a minimum length, so the answer is as long as was asked
 
     def __init__(self, address: Address, model: str) -> None:
@@ -100,7 +99,6 @@ class TritonTarget(Target):
         # A decoupled NeMo model has no switch for streaming.
         self.streams = is_decoupled(self._config) and (online or found == "nemo")
         self.fixes_length = first_known(self._config, MIN_TOKENS_INPUTS) is not None
-        self.counts_tokens = "return_num_input_tokens" in inputs
 
     def request(self, prompt: str, tokens: int) -> bytes:
         inputs = fill_inputs(self._config, self._values(prompt, tokens))
