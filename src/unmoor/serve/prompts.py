@@ -38,6 +38,8 @@ async def encode_prompts(model: "Model", texts: Sequence[str], add_special_token
 
 
 async def embedding_prompts(model: "Model", texts: Sequence[str]) -> list[list[int]]:
+    if kept_tokens := model.pooling.max_tokens:  # this model reads only the start of a long text
+        texts = [text[: kept_tokens * MAX_CHARACTERS_PER_TOKEN] for text in texts]
     check_length(model, max(map(len, texts), default=0))
     return await off_loop(sum(map(len, texts)), model.embedding_prompts, texts)
 

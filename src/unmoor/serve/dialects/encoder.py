@@ -5,7 +5,7 @@ import orjson
 
 from unmoor.errors import RequestError
 from unmoor.serve.dialects.table import Dialect, Input, decode_texts
-from unmoor.serve.prompts import embedding_prompts, encode_prompts
+from unmoor.serve.prompts import embedding_prompts
 from unmoor.serve.tensors import Replies, Signature, TensorRequest, TensorSpec
 
 DEFAULT_PREDICTIONS = 5
@@ -30,11 +30,11 @@ class Encoder(Dialect):
         if not all(0 < count <= MAX_PREDICTIONS for count in counts):
             raise RequestError(f"Input 'top_k' must be from 1 to {MAX_PREDICTIONS}.", "top_k")
         wanted = request.outputs or self.signature.output_specs
-        reply = {}
+        prompts, reply = await embedding_prompts(self.model, texts), {}
         if "embedding" in wanted:
-            reply["embedding"] = await self.model.aembed(await embedding_prompts(self.model, texts))
+            reply["embedding"] = await self.model.aembed(prompts)
         if "predictions" in wanted and self.model.spec.head == "masked_lm":
-            masked = [self.model.tokenizer.mask_id in ids for ids in await encode_prompts(self.model, texts)]
+            masked = [self.model.tokenizer.mask_id in ids for ids in prompts]
             rows = [await self._predict(*row) for row in zip(texts, counts, masked, strict=True)]
             reply["predictions"] = np.array([[row] for row in rows], object)
         if not reply:
