@@ -16,7 +16,7 @@ from unmoor.engine.channel import Channel, Reader, Stream
 from unmoor.engine.core import Engine
 from unmoor.engine.jobs import Embedding, Job, Scoring, generations
 from unmoor.engine.prompts import PromptReader, Prompts, checked_ids, listed
-from unmoor.engine.request import MAX_SEQUENCES, Output, Settings, whole_number
+from unmoor.engine.request import MAX_SEQUENCES, Output, Settings, real_number, whole_number
 from unmoor.engine.sampling import Rules
 from unmoor.engine.scheduler import Stats
 from unmoor.errors import RequestError, UnmoorError
@@ -63,6 +63,7 @@ def load(
     for name, count in {"threads": threads, "heads": heads, "cache_tokens": cache_tokens}.items():
         if count is not None:
             whole_number(name, count, 1)
+    real_number("memory_share", memory_share, 0.0001, 1)
 
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, adapter=adapter, heads=heads)
     graph = build_graph(checkpoint.spec, checkpoint.weights)

@@ -1,6 +1,7 @@
 """NeMo's command-line syntax: `key=value`, with dots to reach the arguments of an argument."""
 
 import inspect
+import json
 import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -88,7 +89,10 @@ def _items(text: str) -> list[str]:
     if not (text.startswith("[") and text.endswith("]")):
         return [text]
     try:
-        items = yaml.load(text, yaml.BaseLoader)  # every scalar stays text, and no tag is acted on
+        try:
+            items = json.loads(text, parse_int=str, parse_float=str)
+        except ValueError:  # single quotes, or none, as a shell leaves ["a","b"]
+            items = yaml.load(text, yaml.BaseLoader)  # every scalar stays text, and no tag is acted on
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError from error
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):

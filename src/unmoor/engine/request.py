@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from unmoor.backends.protocol import MOST_LOGPROBS
 from unmoor.errors import RequestError
 from unmoor.text.grammar import Grammar
 
@@ -20,8 +21,8 @@ _WHOLE_RANGES = {
     "n": (1, 128),
     "top_k": (0, 2**63 - 1),
     "seed": (-(2**63), 2**64 - 1),
-    "logprobs": (0, 20),
-    "prompt_logprobs": (0, 20),
+    "logprobs": (0, MOST_LOGPROBS),
+    "prompt_logprobs": (0, MOST_LOGPROBS),
 }
 _REAL_RANGES = {
     "temperature": (0, 1000),
@@ -96,7 +97,7 @@ def _checked(name: str, value: Any) -> Any:
     if name in _WHOLE_RANGES:
         return whole_number(name, value, *_WHOLE_RANGES[name])
     if name in _REAL_RANGES:
-        return _real_number(name, value, *_REAL_RANGES[name])
+        return real_number(name, value, *_REAL_RANGES[name])
     match name:
         case "stop" | "bad_words":
             return tuple(_text(name, text) for text in _items(name, [value] if isinstance(value, str) else value))
@@ -105,7 +106,7 @@ def _checked(name: str, value: Any) -> Any:
         case "logit_bias":
             _require(isinstance(value, Mapping), name, "a mapping from token ids to numbers", value)
             pairs = _items(name, list(value.items()))
-            return {whole_number(name, token, 0): _real_number(name, bias, -100, 100) for token, bias in pairs}
+            return {whole_number(name, token, 0): real_number(name, bias, -100, 100) for token, bias in pairs}
         case "cache_salt":
             return _text(name, value)
         case "grammar":
@@ -121,7 +122,7 @@ def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
     return int(value)
 
 
-def _real_number(name: str, value: Any, low: float, high: float) -> float:
+def real_number(name: str, value: Any, low: float, high: float) -> float:
     _require(_is_number(value, Real) and low <= value <= high, name, f"a number from {low} to {high}", value)
     return float(value)
 
