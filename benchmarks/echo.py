@@ -7,13 +7,14 @@ The load is prepared bytes, so that the client takes as little of the machine as
 
 import argparse
 import asyncio
+import itertools
 import json
 import statistics
+import struct
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import grpc
 import numpy as np
 import psutil
 import uvloop
@@ -25,6 +26,9 @@ from tests import pytriton_env
 HOSTS = ("pytriton", "unmoor")
 PAYLOAD = np.arange(16, dtype=np.float32).tobytes()
 TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 16]}
+PREFACE, FRAME_HEAD = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", struct.Struct(">BHBBI")
+DATA, HEADERS, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 4, 6, 8
+END_STREAM, ACK, END_HEADERS = 1, 1, 4
 Ask = Callable[[], Awaitable[bytes]]
 
 
@@ -34,7 +38,8 @@ async def over_http(port: int) -> AsyncIterator[Ask]:
     header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
     request = (
         f"POST /v2/models/echo/infer HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n"
-        f"Inference-Header-Content-Length: {len(header)}\r\nContent-Length: {len(header) + len(PAYLOAD)}\r\n\r\n{header}"
+        f"Inference-Header-Content-Length: {len(header)}\r\n"
+        f"Content-Length: {len(header) + len(PAYLOAD)}\r\n\r\n{header}"
     ).encode() + PAYLOAD
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
 
@@ -49,11 +54,41 @@ async def over_http(port: int) -> AsyncIterator[Ask]:
 
 @asynccontextmanager
 async def over_grpc(port: int) -> AsyncIterator[Ask]:
+    """Just enough HTTP/2 for one call at a time. grpcio's client costs about as much as the server under test."""
     message = service_pb2.ModelInferRequest(model_name="echo", inputs=[TENSOR], raw_input_contents=[PAYLOAD])
-    request = message.SerializeToString()
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-        call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
-        yield lambda: call(request)
+    body = struct.pack(">BI", 0, message.ByteSize()) + message.SerializeToString()
+    fields = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": "/inference.GRPCInferenceService/ModelInfer",
+        ":authority": f"127.0.0.1:{port}",
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    headers = "".join(f"\0{len(name):c}{name}{len(value):c}{value}" for name, value in fields.items()).encode()
+    streams = itertools.count(1, 2)
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(PREFACE + frame(SETTINGS) + frame(WINDOW_UPDATE, payload=struct.pack(">I", 2**30)))
+
+    async def ask() -> bytes:
+        stream, answer = next(streams), b""
+        writer.write(frame(HEADERS, END_HEADERS, stream, headers) + frame(DATA, END_STREAM, stream, body))
+        while True:
+            high, low, kind, flags, _ = FRAME_HEAD.unpack(await reader.readexactly(FRAME_HEAD.size))
+            payload = await reader.readexactly(high << 16 | low)
+            if kind == DATA:
+                answer += payload
+            elif kind == HEADERS and flags & END_STREAM:
+                return answer
+            elif kind in (SETTINGS, PING) and not flags & ACK:
+                writer.write(frame(kind, ACK, payload=payload if kind == PING else b""))
+
+    yield ask
+    writer.close()
+
+
+def frame(kind: int, flags: int = 0, stream: int = 0, payload: bytes = b"") -> bytes:
+    return FRAME_HEAD.pack(0, len(payload), kind, flags, stream) + payload
 
 
 async def latencies(connect: Callable, port: int, clients: int, seconds: float) -> list[float]:
@@ -80,8 +115,8 @@ def cpu_seconds(pid: int) -> float:
 
 async def measure(host: str, clients: int, seconds: float) -> list[tuple[float, float, float]]:
     """For HTTP and gRPC: one client's median latency, and under load, the rate and the server's CPU per request."""
-    http_port, grpc_port = free_ports(2)
-    command = [pytriton_env.python(), "-m", "benchmarks.echo_server", host, http_port, grpc_port]
+    http_port, grpc_port, metrics_port = free_ports(3)
+    command = [pytriton_env.python(), "-m", "benchmarks.echo_server", host, http_port, grpc_port, metrics_port]
     figures = []
     with server(command, http_port, "/v2/models/echo/ready", pytriton_env.variables()) as pid:
         for connect, port in ((over_http, http_port), (over_grpc, grpc_port)):

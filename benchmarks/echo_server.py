@@ -19,8 +19,11 @@ class Echo:
 
 
 if __name__ == "__main__":
-    host, http_port, grpc_port = sys.argv[1:]
-    os.environ["PYTRITON_TRITON_CONFIG_ALLOW_METRICS"] = "false"  # NeMo leaves that port open on every interface
+    host, http_port, grpc_port, metrics_port = sys.argv[1:]
+    # NeMo has no argument for the metrics port, and leaves it open on every interface.
+    os.environ.update(
+        PYTRITON_TRITON_CONFIG_METRICS_ADDRESS="127.0.0.1", PYTRITON_TRITON_CONFIG_METRICS_PORT=metrics_port
+    )
     module = importlib.import_module({"pytriton": "nemo_deploy", "unmoor": "unmoor.nemo"}[host])
     deployment = module.DeployPyTriton(
         "echo", model=Echo(), address="127.0.0.1", http_port=int(http_port), grpc_port=int(grpc_port)

@@ -84,7 +84,7 @@ def test_a_failure_is_an_error_and_never_text(deployed, model):
 
 def test_a_subclass_with_its_own_function_is_served_through_it(deployed, model, texts):
     class Short(MegatronLLMDeployable):
-        def triton_infer_fn(self, prompts):
+        def triton_infer_fn(self, prompts, **_):
             return super().triton_infer_fn(prompts=prompts, max_length=np.full(prompts.shape, 8))
 
     assert NemoQueryLLM(urls(deployed(Short(existing_model=model)))[0], "model").query_llm(PROMPTS).tolist() == texts

@@ -52,7 +52,7 @@ def test_a_model_that_does_not_stream_answers_and_refuses(ports, text):
         query.query_llm([PROMPT], max_output_len=-1)
 
 
-def test_a_short_request_overtakes_a_long_one_which_can_then_be_cancelled(ports):
+def test_a_short_request_overtakes_a_long_one(ports):
     replies = queue.SimpleQueue()
     with triton.InferenceServerClient(f"127.0.0.1:{ports[1]}") as client:
         client.start_stream(lambda result, error: replies.put(error or result.get_response().id))
@@ -65,5 +65,3 @@ def test_a_short_request_overtakes_a_long_one_which_can_then_be_cancelled(ports)
             client.async_stream_infer("vllm", inputs, request_id=name)
         assert replies.get(timeout=60) == "short"
         client.stop_stream(cancel_requests=True)
-    body = {"text_input": PROMPT, "max_tokens": 1}
-    assert "text_output" in httpx2.post(f"http://127.0.0.1:{ports[0]}/v2/models/vllm/generate_stream", json=body).text

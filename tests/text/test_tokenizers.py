@@ -167,3 +167,15 @@ def test_a_missing_tokenizer_is_named_as_such(tmp_path):
 def test_what_is_not_text_is_refused(kind, text):
     with pytest.raises(RequestError):
         tokenizer_of(kind).encode(text)
+
+
+def test_a_text_that_tiktoken_cannot_split_is_refused():
+    with pytest.raises(RequestError, match="too long a run"):
+        tokenizer_of("tiktoken").encode(" " * 2_000_000 + "x")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2", "qwen3", "mistral", "mixtral", "nemotron", "gemma"])
+@pytest.mark.parametrize("kind", ["sentencepiece", "huggingface"])
+def test_exported_files_hold_beside_any_models_config(kind, model_type, tmp_path):
+    files = {**huggingface_files(tokenizer_of(kind)), "config.json": {"model_type": model_type}}
+    assert_same_as_transformers(tokenizer_of(kind), write(tmp_path, files))

@@ -24,7 +24,7 @@ class DeployPyTriton:
         self,
         triton_model_name: str,
         triton_model_version: int = 1,
-        checkpoint_path: str | os.PathLike[str] | None = None,
+        checkpoint_path: str | Path | None = None,
         model: Any = None,
         max_batch_size: int = 128,
         port: int | None = None,
@@ -118,7 +118,7 @@ class DeployPyTriton:
     def _new_server(self) -> Server:
         if (signature := self._signature) is None:
             raise ServerError("Call deploy() before run() or serve().")
-        ports = {
+        ports: dict[str, Any] = {
             name: None if not allowed else self._usual_if_free(name, usual) if given is None else given
             for name, (allowed, given, usual) in self._side_ports.items()
         }

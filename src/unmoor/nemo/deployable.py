@@ -1,10 +1,10 @@
 """NeMo's deployables: a model together with its tensors."""
 
 import inspect
-import os
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,12 +54,12 @@ class MegatronLLMDeployable(ITritonDeployable):
 
     def __init__(
         self,
-        nemo_checkpoint_filepath: str | os.PathLike[str] | None = None,
+        nemo_checkpoint_filepath: str | Path | None = None,
         num_devices: int | None = 1,
         num_nodes: int | None = 1,
         existing_model: Model | None = None,
         *,
-        megatron_checkpoint_filepath: str | os.PathLike[str] | None = None,
+        megatron_checkpoint_filepath: str | Path | None = None,
         random_seed: int | None = None,
         **options: Any,
     ) -> None:
@@ -135,7 +135,7 @@ def _as_served(array: Any) -> Any:
 
 
 def _load(
-    source: str | os.PathLike[str],
+    source: str | Path,
     params_dtype: object = None,
     inference_max_seq_length: int | None = None,
     **options: Any,

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from unmoor.client.address import Address
 from unmoor.client.connection import Connection, Tensors, connect, is_decoupled
-from unmoor.client.tensors import array_of
 from unmoor.errors import RequestError, ServerError
+from unmoor.serve.tensors import DTYPES
 
 Words = Sequence[str] | None
 _RETRY_SECONDS = 0.2
@@ -35,7 +35,7 @@ class _Query:
             config = self._config(connection, patience)
             if is_decoupled(config) and self._address.protocol == "http" and len(prompts) > 1:
                 raise RequestError("HTTP streams one prompt at a time. For several, use grpc://HOST:PORT.", "prompts")
-            inputs = {"prompts": array_of(prompts, "BYTES").reshape(-1, 1), **_rows(config, values, len(prompts))}
+            inputs = {"prompts": np.array(prompts, object).reshape(-1, 1), **_rows(config, values, len(prompts))}
             yield from connection.infer(self.model_name, inputs, is_decoupled(config))
 
     def _last_reply(self, arguments: Mapping[str, Any]) -> Tensors:
@@ -155,10 +155,11 @@ def _rows(config: Mapping[str, Any], values: Mapping[str, Any], count: int) -> T
     declared = {tensor["name"]: tensor for tensor in config.get("input", ())}
     inputs = {}
     for name, value in values.items():
-        if name not in declared and value not in (None, False):
+        if name not in declared and value is not None and value is not False:
             raise RequestError(f"The model has no input {name!r}; it takes {', '.join(declared)}.", name)
         if name in declared and value is not None:
-            row = array_of(value, declared[name]["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES"))
+            datatype = declared[name]["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES")
+            row = np.asarray(value, DTYPES[datatype])
             if row.size:
                 inputs[name] = np.tile(row.ravel(), (count, 1))
     return inputs

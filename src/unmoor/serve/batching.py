@@ -19,6 +19,9 @@ from unmoor.serve.tensors import DTYPES, Replies, Signature, TensorModel, Tensor
 
 MAX_WAITING = 4096  # requests
 MAX_BACKLOG = 4096  # replies that one client has not read
+# A batch waits up to this long for as many requests as were in flight together last time. A lone client never waits.
+_GATHER_SECONDS = 0.001
+_MAX_COMPANY = 8
 
 Steps = Generator[list[Tensors], None, None]  # each step has a reply for each request of a batch
 
@@ -51,6 +54,8 @@ class BatchedFunction(TensorModel):
         self._settings = {spec.name for spec in signature.inputs if spec.optional}
         self._waiting: deque[_Job] = deque()
         self._dispatching = False
+        self._company = 1
+        self._gathered = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
         self._runner = asyncio.Runner()  # for a function that is itself asynchronous
@@ -63,6 +68,8 @@ class BatchedFunction(TensorModel):
         if request.trace:
             request.trace.enqueue()
         self._waiting.append(job)
+        if len(self._waiting) >= self._company:
+            self._gathered.set()
         if not self._dispatching:
             self._dispatching = True
             self._spawn(self._dispatch())
@@ -97,10 +104,20 @@ class BatchedFunction(TensorModel):
     async def _dispatch(self) -> None:
         try:
             while self._waiting:
+                if len(self._waiting) < self._company:
+                    await self._gather()
                 if jobs := self._take_batch():
                     await self._start(jobs)
+                    self._company = min(len(jobs) + len(self._waiting), _MAX_COMPANY, self.signature.max_batch_size)
         finally:
             self._dispatching = False
+
+    async def _gather(self) -> None:
+        """gRPC hands over calls one by one, too slowly for any to pile up behind a quick function."""
+        self._gathered.clear()
+        timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._gathered.set)
+        await self._gathered.wait()
+        timer.cancel()
 
     def _take_batch(self) -> list[_Job]:
         jobs: list[_Job] = []

@@ -13,7 +13,8 @@ from unmoor.text.tokenizer import Tokenizer, checked_text
 
 if TYPE_CHECKING:
     import numpy as np
-    from llguidance import JsonCompileOptions, LLTokenizer
+    from llguidance import LLTokenizer
+    from llguidance._lib import JsonCompileOptions
     from numpy.typing import NDArray
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024

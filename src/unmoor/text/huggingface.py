@@ -189,7 +189,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dic
 def _post_processor(
     backend: tokenizers.Tokenizer, roles: Mapping[str, int], config: Mapping[str, Any]
 ) -> processors.PostProcessor:
-    tokens = {role: (backend.id_to_token(token), token) for role, token in roles.items()}
+    tokens = {role: (str(backend.id_to_token(token)), token) for role, token in roles.items()}
     if isinstance(backend.model, models.WordPiece):
         return processors.BertProcessing(tokens["sep_token"], tokens["cls_token"])
     before, after = (

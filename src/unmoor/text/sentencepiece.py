@@ -58,7 +58,7 @@ class SentencePieceTokenizer(BareTokenizer):
         return bytes.fromhex(piece[3:5]) if self._processor.is_byte(token_id) else piece.replace(SPACE, " ").encode()
 
     def _convert(self) -> tokenizers.Tokenizer:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         proto = ModelProto.FromString(self._processor.serialized_model_proto())
         trainer, rules = proto.trainer_spec, proto.normalizer_spec

@@ -8,6 +8,7 @@ import tiktoken
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers
 
+from unmoor.errors import RequestError
 from unmoor.text.bare import BareTokenizer, merges_of
 from unmoor.text.byte_level import piece_of
 
@@ -43,8 +44,12 @@ class TiktokenTokenizer(BareTokenizer):
         return self._specials.get(piece, self._ranks.get(piece.encode()))
 
     def _encode_plain(self, text: str) -> list[int]:
-        # Unlike encode_ordinary, this raises when the pattern runs out of stack instead of panicking.
-        return self._encoding.encode(text, disallowed_special=())
+        try:
+            return self._encoding.encode(text, disallowed_special=())  # encode_ordinary would panic instead of raising
+        except ValueError as error:
+            raise RequestError(
+                "The prompt has too long a run of one kind of character. Shorten it.", "prompt"
+            ) from error
 
     def _piece(self, token_id: int) -> str:
         return self._special_texts.get(token_id) or piece_of(self.token_bytes(token_id))
