@@ -81,5 +81,5 @@ def _features(spec: Spec) -> list[str]:
 
 
 def _bytes(size: int) -> str:
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= pair[1] or pair[0] == "kB")
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
     return f"{size / scale:.1f} {unit}"

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from unmoor.model.weights import Tensor, Weights
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 WRITE_BYTES = 16 << 20
+SMALL_BYTES = 192 << 20
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
@@ -54,30 +56,38 @@ def load_safetensors(region: Region) -> dict[str, Tensor]:
 
 
 def save_safetensors(path: Path, tensors: Weights, count: Callable[[int], None]) -> None:
-    """Reads and writes one tensor at a time, and tells `count` of the bytes written."""
-    names = {dtype: name for name, dtype in DTYPES.items()}
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, tensor in ordered:
-        end = start + byte_size(tensor)
-        entries[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
-        start = end
-    header = json.dumps(entries, separators=(",", ":")).encode()
+    """Holds one large tensor or two small ones at a time, and tells `count` of the bytes written."""
+    type_names = {dtype: name for name, dtype in DTYPES.items()}
+    entries: dict[str, Any] = {}
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps all aligned
+        start, end = end, end + byte_size(tensor)
+        entries[name] = {"dtype": type_names[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
     header += b" " * (-(len(header) + 8) % 64)
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for _, tensor in ordered:
-            _write_rows(file.write, tensor.read(), count)
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+    def write(name: str) -> None:
+        with path.open("r+b") as file:
+            file.seek(8 + len(header) + entries[name]["data_offsets"][0])
+            for rows in _pieces(tensors[name].read()):
+                count(file.write(rows))
+
+    # Joining a tensor's shards takes about as long as writing it, and two threads overlap the two.
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, [name for name in entries if byte_size(tensors[name]) <= SMALL_BYTES]))
+    for name in entries:
+        if byte_size(tensors[name]) > SMALL_BYTES:
+            write(name)
 
 
 def byte_size(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def _write_rows(write: Callable[[memoryview], int], array: NDArray[Any], count: Callable[[int], None]) -> None:
+def _pieces(array: NDArray[Any]) -> Iterator[memoryview]:
     """A few rows at a time, so that a strided array is never copied whole."""
     if array.size:
         step = max(1, WRITE_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), step):
-            count(write(np.ascontiguousarray(array[start : start + step]).view(np.uint8).data))
+            yield np.ascontiguousarray(array[start : start + step]).view(np.uint8).data

@@ -41,8 +41,8 @@ def find_match(spec: Spec, weights: Weights, token_ids: Fields) -> Match:
     if best.differences or best.stray_biases:
         biases = f"it has no place for the biases of this model's {', '.join(best.stray_biases)} layers"
         raise CheckpointError(
-            f"transformers has no architecture that Unmoor can write this model as. The nearest is "
-            f"{best.family.architecture}, but {'; '.join(best.differences) or biases}. Unmoor can still run and serve it."
+            f"Unmoor knows no equal architecture in transformers. The nearest is {best.family.architecture}, "
+            f"but {'; '.join(best.differences) or biases}. Unmoor can still run and serve it."
         )
     return best
 
