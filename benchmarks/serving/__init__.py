@@ -1,0 +1,1 @@
+"""Unmoor and its peers under the same load, one after the other."""
