@@ -60,7 +60,7 @@ def test_every_end_token_is_allowed_once_the_reply_is_valid(eos_ids):
     seven = tokenizer.token_id("7")
     assert (len(matcher.allowed()), allowed_ids(matcher)) == (16, [seven])
     matcher.accept(seven)
-    assert allowed_ids(matcher) == [seven, *eos_ids]
+    assert allowed_ids(matcher) == list(filter(matcher.permits, range(512))) == [seven, *eos_ids]
 
 
 def test_a_lark_grammar_can_name_special_tokens():
@@ -87,3 +87,18 @@ def test_a_lark_grammar_can_name_special_tokens():
 def test_a_grammar_that_cannot_be_honoured_is_refused(make):
     with pytest.raises(RequestError, match=r"grammar|schema|choice"):
         Matcher(make(), tokenizer_of("gpt2"), 390, [389])
+
+
+@pytest.mark.parametrize("kind", ["huggingface", "sentencepiece"])
+def test_a_single_token_is_permitted_only_if_the_reply_stays_valid(kind):
+    tokenizer, chance = tokenizer_of(kind), random.Random(0)
+    size = tokenizer.vocab_size + 8
+    for _ in range(5):
+        matcher, reply = Matcher(Grammar.json_schema(SCHEMA), tokenizer, size, [tokenizer.eos_id]), []
+        while not matcher.finished:
+            permitted = [token for token in range(size) if matcher.permits(token)]
+            assert set(allowed_ids(matcher)) <= set(permitted)
+            assert all(tokenizer.token_bytes(token) and token not in tokenizer.special_ids for token in permitted)
+            reply.append(chance.choice(permitted))
+            matcher.accept(reply[-1])
+        jsonschema.validate(json.loads(tokenizer.decode(reply)), SCHEMA)

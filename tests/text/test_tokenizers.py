@@ -174,7 +174,7 @@ def test_a_text_that_tiktoken_cannot_split_is_refused():
         tokenizer_of("tiktoken").encode(" " * 2_000_000 + "x")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2", "qwen3", "mistral", "mixtral", "nemotron", "gemma"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3", "mistral", "mixtral", "nemotron", "gemma"])
 @pytest.mark.parametrize("kind", ["sentencepiece", "huggingface"])
 def test_exported_files_hold_beside_any_models_config(kind, model_type, tmp_path):
     files = {**huggingface_files(tokenizer_of(kind)), "config.json": {"model_type": model_type}}

@@ -10,6 +10,7 @@ def huggingface_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The content of each file. transformers encodes with them as `tokenizer` does, special tokens included."""
     config: dict[str, Any] = {
         # The classes for single families rebuild parts of tokenizer.json; this one runs it as written.
+        # Only beside a qwen2 model does AutoTokenizer overrule the choice.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
         **tokenizer.named_tokens(),

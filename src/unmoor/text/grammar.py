@@ -93,6 +93,10 @@ class Matcher:
         self._check()
         return self._mask[: self._words]
 
+    def permits(self, token_id: int) -> bool:
+        """Whether one token may come next, for far less than a whole mask."""
+        return self._matcher.validate_tokens([token_id]) == 1
+
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
         self._check()
