@@ -153,7 +153,7 @@ class Model:
         prompts, most = listed(inputs), self.pooling.max_tokens
         if most:
             prompts = [self._prompts.truncated(p, most) if isinstance(p, str) else p for p in prompts]
-        return [self._prompts.read(prompt, "input") for prompt in prompts]
+        return self._prompts.read_all(prompts, "input")
 
     def logits(self, token_ids: Sequence[int], type_ids: Sequence[int] | None = None) -> Array:
         """`[tokens, vocabulary]`: for the next token, or from an encoder, for each token itself."""
@@ -207,7 +207,7 @@ class Model:
         if not self.spec.causal or self.spec.head != "lm":
             raise RequestError(f"This {self.spec.family} model cannot generate text. Use it for embeddings.")
         new_tokens = 0 if settings.max_tokens == 0 else max(1, settings.min_tokens)
-        prompt_ids = [self._prompts.read(prompt, "prompt", new_tokens) for prompt in prompts]
+        prompt_ids = self._prompts.read_all(prompts, "prompt", new_tokens)
         rules = Rules(settings, self.tokenizer, self.spec.vocab_size, self.eos_ids)
         jobs = generations(prompt_ids, rules, self._prompts.room, incremental, self._speculate)
         stream = Stream(self._engine.submit(jobs, most_queued), self._cancel)

@@ -216,7 +216,7 @@ next(stream)
         ([1] * 256, "256 tokens and needs room for 1 more"),
         ("a" * 10**6, "1000000 characters"),
         ("", "empty"),
-        ([[]], "empty"),
+        (["a", [], "c"], "empty.*prompt 2 of 3"),
         ([1, VOCAB], f"id {VOCAB}, but the model's ids go from 0 to {VOCAB - 1}"),
         ([-1], "id -1"),
         ([1, 2.0], "whole numbers"),

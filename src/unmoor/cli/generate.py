@@ -5,8 +5,7 @@ import dataclasses
 import json
 import logging
 import sys
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -94,11 +93,12 @@ def generate(
         settings["max_tokens"] = max(COMPLETION_TOKENS, sampling.min_tokens)
     with loading.load(source) as model:
         inputs = [model.chat_prompt([*_opening(system), _turn("user", text)]) if chat else text for text in prompts]
-        if as_json:
-            for output in model.generate(inputs, **settings):
-                print(json.dumps({"prompt": prompts[output.index // n], **dataclasses.asdict(output)}))
-        else:
-            _print_in_order(model.stream(inputs, **settings))
+        with model.stream(inputs, **settings) as pieces:
+            for output in _in_order(pieces, whole=as_json):
+                if as_json:
+                    print(json.dumps({"prompt": prompts[output.index // n], **dataclasses.asdict(output)}), flush=True)
+                else:
+                    print(output.text, end="\n" if output.finish_reason else "", flush=True)
 
 
 @flattened
@@ -154,16 +154,16 @@ def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [_turn("system", system)]
 
 
-def _print_in_order(pieces: Iterable["Output"]) -> None:
-    """Prints the first unfinished answer as it comes, and holds the later ones until their turn."""
-    held: defaultdict[int, list[Output]] = defaultdict(list)
+def _in_order(pieces: Iterable["Output"], whole: bool) -> Iterator["Output"]:
+    """Gives the first unfinished answer as it comes, or once it is whole, and holds later ones until their turn."""
+    held: dict[int, Output] = {}
     current = 0
-    for arrived in pieces:
-        held[arrived.index].append(arrived)
-        while ready := held.pop(current, None):
-            finished = ready[-1].finish_reason is not None
-            print("".join(piece.text for piece in ready), end="\n" if finished else "", flush=True)
-            current += finished
+    for piece in pieces:
+        if held.setdefault(piece.index, piece) is not piece:
+            held[piece.index].extend(piece)
+        while current in held and (held[current].finish_reason or not whole):
+            yield (output := held.pop(current))
+            current += output.finish_reason is not None
 
 
 def _read_line(prompt: str) -> str:

@@ -1,5 +1,6 @@
 """The `unmoor` command. Its modules import what is heavy only inside the command that needs it."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -49,6 +50,8 @@ def run(argv: Sequence[str]) -> int:
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot spell
     try:
         typer.main.get_command(app).main(prog_name="unmoor")
     except (UnmoorError, OSError, MemoryError) as error:

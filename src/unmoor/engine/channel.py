@@ -110,11 +110,6 @@ class Stream(Reader[Output]):
     def _merged(self, items: list[Output]) -> Iterable[Output]:
         merged: dict[int, Output] = {}
         for piece in items:
-            first = merged.setdefault(piece.index, piece)
-            if first is not piece:
-                first.text += piece.text
-                first.token_ids += piece.token_ids
-                first.finish_reason = piece.finish_reason
-                if first.logprobs is not None:
-                    first.logprobs += piece.logprobs or ()
+            if merged.setdefault(piece.index, piece) is not piece:
+                merged[piece.index].extend(piece)
         return merged.values()

@@ -61,6 +61,16 @@ class PromptReader:
             raise RequestError(f"The {field} has {len(ids)} tokens{more}, but {self._limit}.", field)
         return ids
 
+    def read_all(self, prompts: list[Any], field: str, new_tokens: int = 0) -> list[list[int]]:
+        read: list[list[int]] = []
+        for prompt in prompts:
+            try:
+                read.append(self.read(prompt, field, new_tokens))
+            except RequestError as error:
+                which = f" It is {field} {len(read) + 1} of {len(prompts)}." if len(prompts) > 1 else ""
+                raise RequestError(f"{error}{which}", field) from None
+        return read
+
     def truncated(self, text: str, length: int) -> list[int]:
         """A text's first tokens, inside the special ones that the tokenizer puts around any text."""
         ids = self._tokenizer.encode(text[: length * CHARACTERS_PER_TOKEN])

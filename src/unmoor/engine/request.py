@@ -91,6 +91,14 @@ class Output:
     cached_tokens: int  # how many of those came from the prefix cache; on every piece
     prompt_logprobs: list[TokenScore] | None = None  # on the first piece
 
+    def extend(self, piece: "Output") -> None:
+        """Adds the same continuation's next piece."""
+        self.text += piece.text
+        self.token_ids += piece.token_ids
+        self.finish_reason = piece.finish_reason
+        if self.logprobs is not None:
+            self.logprobs += piece.logprobs or ()
+
 
 def _checked(name: str, value: Any) -> Any:
     """A setting in plain types, copied so that the caller cannot change it while the engine reads it."""
