@@ -6,9 +6,8 @@ import numpy as np
 import torch
 import transformers
 
-from tests.reference import reference_logits
-from unmoor.checkpoint import open_checkpoint
-from unmoor.model.graph import build_graph
+import unmoor
+from tests.fixtures import CHECKPOINTS
 
 IDS = np.random.default_rng(0).integers(3, 90, 21).tolist()
 SIZES = {
@@ -61,8 +60,9 @@ def their_logits(model, ids=IDS, **inputs):
 
 
 def our_logits(source, ids=IDS, **options):
-    checkpoint = open_checkpoint(source, **options)
-    return reference_logits(build_graph(checkpoint.spec, checkpoint.weights), ids)
+    tokenizer = CHECKPOINTS / "megatron-gpt-v3/tokenizer"
+    with unmoor.load(source, tokenizer, dtype="float32", threads=1, cache_tokens=64, **options) as model:
+        return model.logits(ids)
 
 
 def assert_close(actual, expected):

@@ -20,7 +20,7 @@ def theirs(source, auto):
 @pytest.mark.parametrize("source", [SMOL, GPT2])
 def test_greedy_tokens(source):
     prompt = "The three primary colours are"
-    with unmoor.load(source, dtype="float32") as model:
+    with unmoor.load(source, dtype="float32", threads=1) as model:
         [result] = model.generate([prompt], max_tokens=16, temperature=0)
     judge, tokenizer = theirs(source, transformers.AutoModelForCausalLM)
     inputs = tokenizer(prompt, return_tensors="pt")
@@ -30,7 +30,7 @@ def test_greedy_tokens(source):
 
 def test_bert_predicts_masked_tokens():
     source, text = "hf:google-bert/bert-base-uncased", "The Capital of France is [MASK]."
-    with unmoor.load(source, dtype="float32") as model:
+    with unmoor.load(source, dtype="float32", threads=1) as model:
         ids = model.tokenizer.encode(text)
         logits = model.logits(ids)
     judge, tokenizer = theirs(source, transformers.AutoModelForMaskedLM)
