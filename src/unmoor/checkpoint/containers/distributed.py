@@ -88,7 +88,7 @@ def _saved_chunk(region: Region, shape: tuple[int, ...], dtype: np.dtype[Any]) -
 
     def read() -> NDArray[Any]:
         nonlocal stored  # a fused matrix is read once for each of its parts
-        stored = stored or load_torch(region)
+        stored = stored or load_torch(region, align=False)
         if not isinstance(stored, Tensor) or (math.prod(stored.shape), stored.dtype) != (count, dtype):
             raise damaged(region.name, "a chunk is not what the index says")
         return stored.read().reshape(shape)

@@ -63,7 +63,7 @@ class Mosaic:
                     continue
                 data = tensor.read()
                 if (part := data[moves[0][0]]).shape == shape:
-                    return np.ascontiguousarray(part)
+                    return np.require(part, requirements=["C_CONTIGUOUS", "ALIGNED"])
                 result = np.empty(shape, self.dtype) if result is None else result
                 columns = [slice(start, start + size) for start, size in zip(corner[1:], data.shape[1:], strict=True)]
                 for source, target in moves:

@@ -80,10 +80,10 @@ class Region:
             mapping = mmap.mmap(file.fileno(), lead + self.size, access=mmap.ACCESS_READ, offset=self.offset - lead)
         return memoryview(mapping)[lead:]
 
-    def map(self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int = 0) -> NDArray[Any]:
-        """A C-order array, unmapped when it is dropped."""
+    def map(self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int = 0, align: bool = True) -> NDArray[Any]:
+        """A C-order array, unmapped when it is dropped. With `align`, data at an odd address is copied instead."""
         array = np.frombuffer(self.slice(offset, math.prod(shape) * dtype.itemsize).view(), dtype).reshape(shape)
-        return array if array.flags.aligned and array.nbytes >= _SMALLEST_MAPPED else array.copy()
+        return array if (array.flags.aligned or not align) and array.nbytes >= _SMALLEST_MAPPED else array.copy()
 
     def open(self) -> io.RawIOBase:
         return _Reader(self.view())

@@ -59,21 +59,24 @@ def _look_up(table: dict[str, np.dtype[Any]], placeholder: object) -> np.dtype[A
     return dtype
 
 
-def load_torch(region: Region) -> Any:
-    """The saved object, with a lazy `Tensor` for each tensor and an inert placeholder for any other class."""
+def load_torch(region: Region, align: bool = True) -> Any:
+    """The saved object, with a lazy `Tensor` for each tensor and an inert placeholder for any other class.
+
+    A caller that copies the data anyway saves a second copy by not asking to `align` it.
+    """
     with parsing(region.name):
-        return _load_zip(region) if region.starts_with(ZIP_MAGIC) else _load_pre_zip(region)
+        return _load_zip(region, align) if region.starts_with(ZIP_MAGIC) else _load_pre_zip(region, align)
 
 
-def _load_zip(region: Region) -> Any:
+def _load_zip(region: Region, align: bool) -> Any:
     archive = open_zip(region)
     archive = archive.under(archive.names()[0])
     if "byteorder" in archive and archive.file("byteorder").bytes() != b"little":
         raise CheckpointError(f"{region.name} was saved on a big-endian machine, which Unmoor does not support.")
-    return _load(archive.file("data.pkl").view(), lambda key: archive.file(f"data/{key}"))[0]
+    return _load(archive.file("data.pkl").view(), lambda key: archive.file(f"data/{key}"), align)[0]
 
 
-def _load_pre_zip(region: Region) -> Any:
+def _load_pre_zip(region: Region, align: bool) -> Any:
     data, position, header = region.view(), 0, []
     for _ in ("magic number", "version", "machine"):
         value, length = unpickle(data[position:])
@@ -82,7 +85,7 @@ def _load_pre_zip(region: Region) -> Any:
     if header[0] != _PRE_ZIP_MAGIC or not header[2]["little_endian"]:
         raise damaged(region.name, "torch.save on a little-endian machine did not write it")
     regions: dict[str, Region] = {}
-    saved, length, storages = _load(data[position:], regions.__getitem__)
+    saved, length, storages = _load(data[position:], regions.__getitem__, align)
     keys, keys_length = unpickle(data[position + length :])
     position += length + keys_length
     for key in keys:
@@ -93,7 +96,7 @@ def _load_pre_zip(region: Region) -> Any:
     return saved
 
 
-def _load(data: memoryview, locate: Callable[[str], Region]) -> tuple[Any, int, dict[str, _Storage]]:
+def _load(data: memoryview, locate: Callable[[str], Region], align: bool) -> tuple[Any, int, dict[str, _Storage]]:
     storages: dict[str, _Storage] = {}
 
     def load_storage(reference: Any) -> Any:
@@ -112,7 +115,7 @@ def _load(data: memoryview, locate: Callable[[str], Region]) -> tuple[Any, int, 
         extent = _extent(offset, shape, strides, storage.size // dtype.itemsize)
 
         def read() -> NDArray[Any]:
-            flat = locate(storage.key).map(dtype, (extent,), offset * dtype.itemsize)
+            flat = locate(storage.key).map(dtype, (extent,), offset * dtype.itemsize, align)
             steps = [
                 stride * dtype.itemsize if size > 1 and extent else 0
                 for size, stride in zip(shape, strides, strict=True)

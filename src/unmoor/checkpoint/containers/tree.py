@@ -187,6 +187,7 @@ def open_zip(region: Region) -> Tree:
     spool = _Spool(region)
     errors = (zipfile.BadZipFile, zlib.error, RuntimeError, struct.error)  # RuntimeError: encryption, unknown methods
 
+    @cache
     def locate(member: zipfile.ZipInfo) -> Region:
         name = f"{region.name}/{member.filename}"
         with parsing(name, *errors):
@@ -201,4 +202,4 @@ def open_zip(region: Region) -> Tree:
 
     with parsing(region.name, *errors), zipfile.ZipFile(region.open()) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
-    return _Archive.of(region.name, {_inside(member.filename): cache(partial(locate, member)) for member in members})
+    return _Archive.of(region.name, {_inside(member.filename): partial(locate, member) for member in members})

@@ -1,5 +1,6 @@
 """Opens a NeMo, Megatron-LM or Megatron-Bridge checkpoint, and merges its adapter."""
 
+import os
 from pathlib import Path
 
 from unmoor.checkpoint.megatron.architecture import build_spec
@@ -58,7 +59,8 @@ def _base(adapter: Adapter, folder: Path) -> Saved:
     """The base model: where it was in training, or under the same name beside the adapter."""
     recorded = Path(adapter.base)
     for path in (folder.parent / recorded, folder.parent / recorded.name) if recorded.name else ():
-        if path.is_dir() and (place := locate(path)) and not (saved := read_layout(place)).adapter:
+        reachable = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises under another user's folder)
+        if reachable and (place := locate(path)) and not (saved := read_layout(place)).adapter:
             return saved
     raise CheckpointError(
         f"{folder} is a LoRA adapter, and its base model is no longer at {brief(adapter.base)}. "
