@@ -1,6 +1,7 @@
 """KServe v2 and Triton's extensions to it, over gRPC."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from unmoor.errors import NotFoundError, RequestError
 from unmoor.serve import config
 from unmoor.serve.access import Access, Needs
 from unmoor.serve.failures import Failure, UnsupportedError, failure_of
+from unmoor.serve.json_input import MAX_VALUES
 from unmoor.serve.parameters import check_load_parameters, check_tensor_parameters, model_parameters
 from unmoor.serve.registry import Registry, Served
 from unmoor.serve.tensors import Signature, TensorRequest, Tensors, datatype_of, from_items, from_raw, to_raw
@@ -198,10 +200,10 @@ def _read_request(signature: Signature, message: Any) -> TensorRequest:
             raise RequestError(f"Input {name!r} has contents, which cannot be mixed with raw_input_contents.", name)
         if raw:
             inputs[name] = from_raw(name, datatype, shape, raw[number])
-        elif datatype in _CONTENTS:
+        elif datatype in _CONTENTS and math.prod(shape) <= MAX_VALUES:
             inputs[name] = from_items(name, datatype, shape, getattr(tensor.contents, _CONTENTS[datatype]))
         else:
-            raise RequestError(f"Input {name!r} is {datatype}, which must be sent in raw_input_contents.", name)
+            raise RequestError(f"Input {name!r} must be sent in raw_input_contents, for its datatype or size.", name)
     for tensor in message.outputs:
         check_tensor_parameters(tensor.name, tensor.parameters)
     parameters = {key: value for key, choice in message.parameters.items() for _, value in choice.ListFields()}

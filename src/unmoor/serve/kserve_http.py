@@ -60,7 +60,7 @@ class KServeHttp:
             raise UnsupportedError(
                 f"Model {served.name!r} is decoupled; use generate, generate_stream or a gRPC stream."
             )
-        inference = read_inference(signature, body, request.headers.get(JSON_LENGTH))
+        inference = await off_loop(_work(body), read_inference, signature, body, request.headers.get(JSON_LENGTH))
         content, tail = inference.reply(_heading(served, inference.id), await served.answer(inference.request))
         headers = {}
         if tail:
@@ -73,13 +73,13 @@ class KServeHttp:
 
     async def _generate(self, request: Request, body: bytes) -> Response:
         served = self._registry.get(*_named(request))
-        generation, request_id = read_generation(served.tensor_model.signature, body)
+        generation, request_id = await off_loop(_work(body), read_generation, served.tensor_model.signature, body)
         reply = generation_reply(_heading(served, request_id), await served.answer(generation))
         return Response(reply, media_type="application/json")
 
     async def _generate_stream(self, request: Request, body: bytes) -> Response:
         served = self._registry.get(*_named(request))
-        generation, request_id = read_generation(served.tensor_model.signature, body)
+        generation, request_id = await off_loop(_work(body), read_generation, served.tensor_model.signature, body)
         heading = _heading(served, request_id)
 
         async def events() -> AsyncGenerator[bytes, None]:
@@ -131,6 +131,11 @@ class KServeHttp:
     async def _unload(self, request: Request, body: bytes) -> Response:
         await self._registry.unload(request.path_params["name"])
         return Response(media_type="application/json")
+
+
+def _work(body: bytes) -> int:
+    """Parsing a byte takes a small part of the time that tokenizing a character does."""
+    return len(body) // 64
 
 
 def _named(request: Request) -> tuple[str, str]:
