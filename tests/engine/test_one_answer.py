@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.engine.scripted import SPEC, TOKENIZER, answer_of
 from tests.tiny import random_graph
-from unmoor import Model, Settings
+from unmoor import Grammar, Model, Settings
 from unmoor.backends.cpu.backend import CpuBackend
 from unmoor.backends.protocol import BackendOptions
 from unmoor.model.spec import Experts
@@ -30,6 +30,7 @@ REQUESTS = [
         {"temperature": 0, "logit_bias": dict.fromkeys(range(3), 20)},
         {"seed": 1, "top_p": 0.9, "n": 2, "logit_bias": dict.fromkeys(range(2), 20)},
         {"seed": 2, "top_k": 9, "repetition_penalty": 1.3, "prompt_logprobs": 1},
+        {"seed": 3, "grammar": Grammar.regex("[a-z ]{99}")},
     )
 ]
 

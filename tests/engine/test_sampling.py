@@ -10,6 +10,7 @@ from tests.engine.scripted import EOS, TOKENIZER, VOCAB, ScriptedBackend, answer
 from unmoor import Grammar, RequestError, Settings
 
 PROMPT = TOKENIZER.encode("The class of the object is")
+NOT_THE_LIKELIEST = Grammar.regex(f"[{TOKENIZER.decode([1, 2, 3])}]+")
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +125,9 @@ def test_presence_and_frequency_follow_openais_formula(model):
         ({"top_p": 0.7}, [8, 4, 0, 0]),
         ({"min_p": 0.2}, [8, 4, 2, 0]),
         ({"top_p": 0}, [1, 0, 0, 0]),
+        ({"grammar": NOT_THE_LIKELIEST}, [0, 4, 2, 1]),
+        ({"grammar": NOT_THE_LIKELIEST, "top_k": 2}, [0, 4, 2, 0]),
+        ({"grammar": NOT_THE_LIKELIEST, "temperature": 0}, [0, 1, 0, 0]),
     ],
 )
 def test_draws_follow_the_distribution(settings, weights):
@@ -179,8 +183,11 @@ def test_a_prompt_that_fills_the_context_can_be_scored(model):
     assert (output.token_ids, output.finish_reason, len(output.prompt_logprobs)) == ([], "length", model.context_length)
 
 
-def test_every_sample_keeps_to_its_grammar(model):
-    for output in model.generate(PROMPT, n=8, temperature=2, grammar=Grammar.regex(r"[0-9]{3}-[a-f]{2,5}\.")):
+@pytest.mark.parametrize("top_p", [1, 0.9])
+def test_every_sample_keeps_to_its_grammar(model, top_p):
+    for output in model.generate(
+        PROMPT, n=8, temperature=2, top_p=top_p, grammar=Grammar.regex(r"[0-9]{3}-[a-f]{2,5}\.")
+    ):
         assert re.fullmatch(r"[0-9]{3}-[a-f]{2,5}\.", output.text) and output.finish_reason == "stop"
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
     [output] = model.generate(PROMPT, grammar=Grammar.json_schema(schema))

@@ -93,6 +93,7 @@ class Generation(Job):
         self.followers: list[Generation] = []
         self.cached_tokens: int | None = None  # known once the job is admitted
         self.prompt_scores = [TokenScore(prompt[0], None)] if scores_prompt else None
+        self.masks_late = rules.masks_late
         self._rules, self._incremental = rules, incremental
         self._speculates = speculate and not rules.follows_text
         self._end = room if settings.max_tokens is None else min(room, len(prompt) + settings.max_tokens)
@@ -134,6 +135,9 @@ class Generation(Job):
             else:
                 listed = min(self._rules.settings.prompt_logprobs or 0, self._rules.vocab_size)
                 picks.append(Pick(forced=self.tokens[position], logprobs=listed))
+
+    def second_pick(self, choice: Choice) -> Pick | None:
+        return self._sampler.second_pick(len(self.tokens), choice.token_id)
 
     def take(self, span: Span, rows: list[Choice]) -> None:
         tokens, end = self.tokens, span.start + len(span.token_ids)

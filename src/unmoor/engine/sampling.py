@@ -3,9 +3,10 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unmoor.backends.protocol import Adjustment, Pick
 from unmoor.engine.request import Settings
@@ -35,8 +36,14 @@ class Rules:
                 raise RequestError(f"{name} has token id {token}, but the model's ids end at {vocab_size - 1}.", name)
         self.settings, self.tokenizer, self.vocab_size, self.eos_ids = settings, tokenizer, vocab_size, eos_ids
         self.stop_ids = frozenset(settings.stop_token_ids) | (frozenset() if settings.ignore_eos else eos_ids)
-        self.matcher = settings.grammar and Matcher(settings.grammar, tokenizer, vocab_size, sorted(eos_ids))
+        self.matcher = Matcher(settings.grammar, tokenizer, vocab_size, sorted(eos_ids)) if settings.grammar else None
         self.first_allowed = self.matcher.allowed() if self.matcher else None
+        self.greedy = settings.temperature < _GREEDY_BELOW or settings.top_k == 1 or settings.top_p == 0
+        self.filters = settings.top_k if settings.top_k < vocab_size else 0, settings.top_p, settings.min_p
+        self.logprobs = settings.logprobs and min(settings.logprobs, vocab_size)
+        # A mask is dear, and most tokens obey the grammar anyway. Drawing without one, and again with it after a
+        # rejection, gives the same distribution, unless a filter has to see the masked logits.
+        self.masks_late = bool(self.matcher) and (self.greedy or self.filters == (0, 1, 0))
         # A bad word's last token is banned right after the word's other tokens.
         self.banned_after: dict[tuple[int, ...], set[int]] = {}
         for word in settings.bad_words:
@@ -57,24 +64,21 @@ class Sampler:
     """Picks for one sequence. Chance depends on the seed, the sample's number and the position, and on nothing else."""
 
     def __init__(self, rules: Rules, tokens: list[int], sample: int) -> None:
-        settings = rules.settings
-        self._key = _scramble(_scramble(secrets.randbits(64) if settings.seed is None else settings.seed) + sample)
+        seed = rules.settings.seed
+        self._rules = rules
+        self._key = _scramble(_scramble(secrets.randbits(64) if seed is None else seed) + sample)
         self._adjuster = _Adjuster(rules, tokens) if rules.adjusts else None
         self._matcher = rules.matcher and rules.matcher.copy()
-        self._settings = settings
-        self._greedy = settings.temperature < _GREEDY_BELOW or settings.top_k == 1 or settings.top_p == 0
-        self._top_k = settings.top_k if settings.top_k < rules.vocab_size else 0
-        self._logprobs = settings.logprobs and min(settings.logprobs, rules.vocab_size)
-        self._allowed = rules.first_allowed
+        self._allowed = None if rules.masks_late else rules.first_allowed
 
     def pick(self, position: int) -> Pick:
-        adjustment = self._adjuster.adjustment if self._adjuster else None
-        if self._greedy:
-            return Pick(adjustment, self._allowed, logprobs=self._logprobs)
-        settings = self._settings
-        random = (_scramble(self._key + position * _GOLDEN_GAMMA) >> 40) / 2**24  # stays below 1 as a float32
-        filters = settings.temperature, self._top_k, settings.top_p, settings.min_p
-        return Pick(adjustment, self._allowed, *filters, random, self._logprobs)
+        return self._pick(self._key + position * _GOLDEN_GAMMA, self._allowed)
+
+    def second_pick(self, position: int, token: int) -> Pick | None:
+        """If the grammar rejects a token that was picked without its mask, a fresh draw under the mask."""
+        if self._matcher is None or token < 0 or self._matcher.permits(token):
+            return None
+        return self._pick(~self._key + position * _GOLDEN_GAMMA, self._matcher.allowed())
 
     def advance(self, token: int) -> bool:
         """Takes note of the token that was just appended, and tells whether it completes the grammar."""
@@ -84,8 +88,16 @@ class Sampler:
             self._matcher.accept(token)
             if self._matcher.finished:
                 return True
-            self._allowed = self._matcher.allowed()
+            if not self._rules.masks_late:
+                self._allowed = self._matcher.allowed()
         return False
+
+    def _pick(self, state: int, allowed: NDArray[np.int32] | None) -> Pick:
+        rules, adjustment = self._rules, self._adjuster.adjustment if self._adjuster else None
+        if rules.greedy:
+            return Pick(adjustment, allowed, logprobs=rules.logprobs)
+        random = (_scramble(state) >> 40) / 2**24  # stays below 1 as a float32
+        return Pick(adjustment, allowed, rules.settings.temperature, *rules.filters, random, rules.logprobs)
 
 
 class _Adjuster:
@@ -135,7 +147,7 @@ class _Adjuster:
     def _add_slot(self, token: int) -> int:
         slot = self._slots[token] = len(self._slots)
         if slot == len(self._ids):
-            arrays: Sequence[np.ndarray] = self._ids, self._weaken, self._offsets
+            arrays: tuple[NDArray[Any], ...] = self._ids, self._weaken, self._offsets
             self._ids, self._weaken, self._offsets = (np.resize(array, 2 * slot + 16) for array in arrays)
         self._ids[slot], self._weaken[slot] = token, 1
         self.adjustment = Adjustment(self._ids[: slot + 1], self._weaken[: slot + 1], self._offsets[: slot + 1])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from unmoor.backends.protocol import Backend, Pick, Span
+from unmoor.backends.protocol import Backend, Choice, Logits, Pick, Span
 from unmoor.engine.cache import BlockPool
 from unmoor.engine.channel import Channel, wake
 from unmoor.engine.jobs import Generation, Job, Kind
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 SHARED_STEP_TOKENS = 256  # of prompts, in a step that running streams have to wait for
 LOOKAHEAD = 8  # waiting requests to search for a short prompt that can pass a long one
+_UNWANTED = Pick(forced=0)  # costs the back end nothing
 
 
 @dataclass(slots=True)
@@ -99,9 +100,12 @@ class Scheduler:
     def step(self) -> None:
         step = self._plan()
         picks: list[Pick] = []
+        unmasked: dict[int, Generation] = {}  # by row
         if step.kind == "choices":
             for job, span in zip(step.jobs, step.spans, strict=True):
                 job.add_picks(span, picks)
+                if job.masks_late and span.start + len(span.token_ids) == len(job.tokens):
+                    unmasked[len(picks) - 1] = job
         # Last of all, so that readers do their work while the back end runs without the GIL.
         self.wake_readers()
         if not step.spans:
@@ -112,6 +116,8 @@ class Scheduler:
         else:
             logits = self._backend.logits(step.spans)
             rows = logits.numpy() if step.kind == "logits" else logits.choose(picks) if picks else []
+            if unmasked:
+                self._choose_again(logits, rows, unmasked)
         self._last_kind = step.kind
         self.totals.steps += 1
         self._settle(step, rows)
@@ -232,6 +238,20 @@ class Scheduler:
         step.jobs.append(job)
         step.spans.append(Span(job.tokens[start:end], start, job.lease.blocks, outputs, job.type_ids))
         return True
+
+    def _choose_again(self, logits: Logits, choices: list[Choice], unmasked: dict[int, Generation]) -> None:
+        """Replaces the choices that grammars reject."""
+        again: dict[int, Pick] = {}
+        for row, job in unmasked.items():
+            try:
+                if pick := job.second_pick(choices[row]):
+                    again[row] = pick
+            except Exception as error:
+                self._fail(job, error)
+        if again:
+            second = logits.choose([again.get(row, _UNWANTED) for row in range(len(choices))])
+            for row in again:
+                choices[row] = second[row]
 
     def _settle(self, step: Step, rows: Any) -> None:
         row, size, generated = 0, self.pool.size, 0
