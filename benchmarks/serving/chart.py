@@ -8,7 +8,7 @@ from benchmarks.serving.engines import Unmoor
 from benchmarks.serving.results import Row
 
 _COLOURS = {"unmoor": "#0969da", "openvino": "#6e7781", "llama.cpp": "#c2c9d1"}
-_MARGIN, _LABEL_WIDTH, _BAR_WIDTH, _VALUE_WIDTH = 20, 34, 100, 82
+_MARGIN, _LABEL_WIDTH, _BAR_WIDTH, _VALUE_WIDTH = 20, 34, 90, 104
 _PANEL_WIDTH = _LABEL_WIDTH + _BAR_WIDTH + _VALUE_WIDTH
 _BAR_HEIGHT, _GROUP_GAP, _HEADING_HEIGHT, _LEGEND_HEIGHT = 14, 8, 48, 34
 
@@ -33,8 +33,8 @@ def chart(rows: list[Row]) -> str:
     width, height = 2 * _MARGIN + max(len(columns), 3) * _PANEL_WIDTH, top + _GROUP_GAP
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img" '
-            'font-family="Helvetica, Arial, sans-serif" font-size="12" fill="#1f2328">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
+            f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" font-size="12" fill="#1f2328">',
             "<title>Tokens per second by model, workload, weight width and engine</title>",
             f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
             *shapes,
@@ -46,7 +46,7 @@ def chart(rows: list[Row]) -> str:
 def _legend(engines: list[str]) -> Iterator[str]:
     yield _text(_MARGIN, 24, "Tokens per second, and the ratio to the fastest peer", bold=True)
     for index, engine in enumerate(engines):
-        left = _MARGIN + 360 + 90 * index
+        left = _MARGIN + 380 + 90 * index
         yield _box(left, 14, 12, engine)
         yield _text(left + 17, 24, engine)
 
