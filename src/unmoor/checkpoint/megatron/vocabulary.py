@@ -147,7 +147,7 @@ def open_vocabulary(recipe: Recipe, supplied: Tokenizer | None, encoder: bool) -
         tokenizer = adjusted(supplied or _with_settings(_load(recipe), recipe))
     except CheckpointError as error:
         hub_name = recipe.library == "huggingface" and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", recipe.name)
-        remedy = f"Pass --tokenizer {f'hf:{recipe.name}, or ' if hub_name else ''}with a folder that holds its files."
+        remedy = f"Pass --tokenizer {f'hf:{recipe.name}, or ' if hub_name else 'with '}a folder that holds its files."
         message = f"{error} {remedy}"
 
         def refuse() -> Tokenizer:
