@@ -22,7 +22,6 @@ WEATHER = {
         "type": "object",
         "properties": {"city": {"$ref": "#/$defs/city"}, "days": {"enum": [1, 2]}},
         "required": ["city"],
-        "additionalProperties": False,
         "$defs": {"city": {"type": "string", "maxLength": 8}},
     },
 }
@@ -165,6 +164,12 @@ def test_a_schema_constrains_the_reply_that_calls_nothing():
     assert [allows(form, "auto", reply, answer=answer) for reply in replies] == [True, True, False]
     with pytest.raises(RequestError, match="tool_choice"):
         allows(LLAMA, "auto", "", answer=answer)
+
+
+def test_arguments_that_are_not_listed_must_be_asked_for():
+    call = HERMES.write([("get_weather", '{"city": "Oslo", "mood": 1}')])
+    lax = {**WEATHER, "parameters": {**WEATHER["parameters"], "additionalProperties": True}}
+    assert allows(HERMES, "required", call, functions=[lax]) and not allows(HERMES, "required", call)
 
 
 def test_only_a_strict_function_is_refused_for_a_keyword_that_is_not_enforced():

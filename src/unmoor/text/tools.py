@@ -12,6 +12,7 @@ from unmoor.text.tokenizer import Tokenizer
 
 ToolChoice = Literal["none", "auto", "required"]
 FUNCTION_NAME = r"[A-Za-z0-9_.-]{1,128}"
+_LISTING_KEYWORDS = {"$defs", "$schema", "description", "properties", "required", "title", "type"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +42,7 @@ class CallFormat:
 
 
 HERMES = CallFormat(
-    signs=("<tool_call>", '"arguments"'),
+    signs=("<tool_call>", '"arguments":'),
     marker="<tool_call>",
     opening="\n",
     after_arguments="}\n</tool_call>",
@@ -159,7 +160,10 @@ def _answer_schema(form: CallFormat, answer: Grammar) -> dict[str, Any]:
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     # Only a strict function is refused for a keyword that cannot be enforced.
     options = {**JSON_LAYOUT, "lenient": not function.get("strict")}
-    return {**(function.get("parameters") or {"additionalProperties": False}), "type": "object", "x-guidance": options}
+    schema = function.get("parameters") or {"properties": {}}
+    # A schema that only lists its arguments allows others too, but the function behind it would not take them.
+    closed = {"additionalProperties": False} if "properties" in schema and schema.keys() <= _LISTING_KEYWORDS else {}
+    return {**schema, **closed, "type": "object", "x-guidance": options}
 
 
 def _dump(value: object) -> str:

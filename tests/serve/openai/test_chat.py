@@ -9,7 +9,7 @@ from tests.serve.openai.serving import TOKENIZER, Puppet, serving, tiny_model
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "東京"]}}, "required": ["city"]}
 TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": CITY | {"additionalProperties": False}}},
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "time", "description": "Tells the time."}},
 ]
 CALLS = [("weather", '{"city": "東京"}'), ("time", "{}")]

@@ -13,7 +13,7 @@ from unmoor.engine.request import Output, Settings
 from unmoor.serve.http import event_stream, json_response
 from unmoor.serve.openai.errors import error_event
 from unmoor.serve.openai.fields import GenerationFields, Object
-from unmoor.serve.prompts import off_loop
+from unmoor.serve.prompts import off_loop, open_stream
 from unmoor.serve.registry import Served
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Generation(ABC):
         if self._fields.stream:
             return await event_stream(self._events(served, head), error_event)
         with served.track(len(self._prompts)) as trace:
-            with self.model.astream(self._prompts, self.settings, incremental=False) as stream:
+            with await open_stream(self.model, self._prompts, self.settings, incremental=False) as stream:
                 outputs = sorted([output async for output in stream], key=lambda output: output.index)
             trace.respond()
             scores = sum(len(output.logprobs or ()) + len(output.prompt_logprobs or ()) for output in outputs)
@@ -82,7 +82,10 @@ class Generation(ABC):
         frames: dict[int, tuple[bytes, bytes] | None] = {}
         dumps, ending = orjson.dumps, b""
         unfinished = len(self._prompts) * self.settings.n
-        with served.track(len(self._prompts)) as trace, self.model.astream(self._prompts, self.settings) as stream:
+        with (
+            served.track(len(self._prompts)) as trace,
+            await open_stream(self.model, self._prompts, self.settings) as stream,
+        ):
             async for piece in stream:
                 if (frame := frames.get(piece.index)) and piece.finish_reason is None:
                     self._completion_tokens += len(piece.token_ids)
