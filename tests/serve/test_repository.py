@@ -89,7 +89,14 @@ def test_vllm_arguments_are_honoured(repository):
 
 
 @pytest.mark.parametrize(
-    "argument", [{"quantization": "awq"}, {"enable_lora": True}, {"rope_scaling": {"factor": 2}}, {"unheard_of": 0}]
+    "argument",
+    [
+        {"quantization": "awq"},
+        {"enable_lora": True},
+        {"rope_scaling": {"factor": 2}},
+        {"unheard_of": 0},
+        {"max_model_len": "4k"},
+    ],
 )
 def test_vllm_arguments_that_would_change_answers_are_refused_by_name(repository, argument):
     write_vllm(repository, **argument)

@@ -21,7 +21,7 @@ NEMO = expected("nemo1-gpt2b-style")["cases"][0]
 )
 def test_from_import_to_remove(unmoor, home, name, source, prompt, continuation):
     checkpoint = shutil.copy(checkpoint_path("nemo1-gpt2b-style"), home / "my model.nemo")
-    assert f"{name}: version 1, vllm" in unmoor("import", "-m", name, *source).stdout
+    assert f"{name}: version 1, vllm" in unmoor("import", "-m", name, *source, "--threads", 1).stdout
     assert (home / "models" / name / "config.pbtxt").exists()
 
     started = unmoor("start", "--detach", *ANY_PORTS)

@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+from functools import partial
 
+import httpx2
 import pytest
 
 from tests import pytriton_env
@@ -37,7 +39,12 @@ def triton(printed, home, free_ports):
     (home / "models/plus_one/1/model.py").write_text(PLUS_ONE)
     http, grpc, metrics = free_ports
     command = [*pytriton_env.tritonserver(home / "models", http, grpc), "--model-control-mode=explicit"]
-    command += ["--allow-metrics=true", "--metrics-address=127.0.0.1", f"--metrics-port={metrics}"]
+    command += [
+        "--allow-metrics=true",
+        "--allow-gpu-metrics=false",
+        "--metrics-address=127.0.0.1",
+        f"--metrics-port={metrics}",
+    ]
 
     def answers():
         assert server.poll() is None
@@ -55,6 +62,11 @@ def triton(printed, home, free_ports):
             server.terminate()
 
 
+def is_unloaded(port):
+    index = httpx2.post(f"http://127.0.0.1:{port}/v2/repository/index", trust_env=False).json()
+    return any(entry.get("reason") == "unloaded" for entry in index)
+
+
 def test_every_client_command(printed, triton):
     printed("load", "-m", "llm", "-p", triton["grpc"])
     for protocol in ("grpc", "http"):
@@ -69,9 +81,13 @@ def test_every_client_command(printed, triton):
             [run] = json.loads(printed("profile", "-m", "llm", *flags, *remote))["runs"]
             assert (run["failed"], run["output_tokens"], run["first_token_ms"] is None) == (0, 6, mode == "offline")
 
+    # Triton is not ready while it unloads a model, so this comes last.
+    for protocol in ("grpc", "http"):
+        remote = ("-i", protocol, "-p", triton[protocol])
         printed("load", "-m", "plus_one", *remote)
         assert json.loads(printed("infer", "-m", "plus_one", *remote)) == {"y": [[1.0, 1.0]]}
         printed("unload", "-m", "plus_one", *remote)
+        eventually(partial(is_unloaded, triton["http"]))
         with pytest.raises(ServerError, match="absent"):
             printed("infer", "-m", "absent", *remote)
     samples = json.loads(printed("metrics", "-p", triton["metrics"]))["nv_inference_request_success"]["metrics"]

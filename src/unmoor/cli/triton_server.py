@@ -21,7 +21,7 @@ _HTTP_PORTS = {"kserve": 8000, "openai": 9000}  # Triton's
 
 @dataclass(frozen=True)
 class _Listening(Listening):
-    http_port: Annotated[  # type: ignore[assignment]
+    http_port: Annotated[
         int | None,
         typer.Option(
             help="For Triton's and OpenAI's HTTP routes; 0 is any free port.",
@@ -30,7 +30,7 @@ class _Listening(Listening):
             rich_help_panel="Server",
             show_default="8000, or 9000 with --frontend openai",
         ),
-    ] = None
+    ] = None  # type: ignore[assignment]
 
 
 @flattened
@@ -43,7 +43,7 @@ def start(
         str | None, typer.Option(help="For --mode docker: an image with Unmoor installed.", show_default="Unmoor's own")
     ] = None,
     server_timeout: Annotated[
-        float | None, typer.Option(min=0, max=1e9, metavar="SECONDS", help="Give up if not ready by then.")
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Give up if not ready by then.")
     ] = None,
     frontend: Annotated[
         Literal["kserve", "openai"], typer.Option(help="Chooses the default HTTP port; both are always served.")

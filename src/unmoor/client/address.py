@@ -48,6 +48,7 @@ class Address:
         return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
     def unreachable(self, cause: object) -> ServerError:
-        return ServerError(
-            f"No answer from {self.url} ({cause}). Start a server with `unmoor start`, or check -i, -u and -p."
-        )
+        remedy = "Start a server with `unmoor start`, or check -i, -u and -p."
+        if "CERTIFICATE_VERIFY_FAILED" in str(cause):
+            remedy = "To trust its certificate, name the file in SSL_CERT_FILE."
+        return ServerError(f"No answer from {self.url} ({cause}). {remedy}")

@@ -27,9 +27,6 @@ class Connection(ABC):
         """As the protocol gives it: over gRPC, dims are strings and defaults are absent."""
 
     @abstractmethod
-    def index(self) -> list[dict[str, str]]: ...
-
-    @abstractmethod
     def load(self, model: str) -> None: ...
 
     @abstractmethod

@@ -31,9 +31,6 @@ class GrpcConnection(Connection):
     def config(self, model: str) -> dict[str, Any]:
         return MessageToDict(self._call("ModelConfig", name=model).config, preserving_proto_field_name=True)
 
-    def index(self) -> list[dict[str, str]]:
-        return [MessageToDict(entry) for entry in self._call("RepositoryIndex").models]
-
     def load(self, model: str) -> None:
         self._call("RepositoryModelLoad", timeout=None, model_name=model)
 
@@ -90,6 +87,6 @@ def reporting(address: Address) -> Iterator[None]:
     except grpc.RpcError as error:
         code, details = error.code(), error.details()
         if code == grpc.StatusCode.UNAVAILABLE and "failed to connect" in details:
-            raise address.unreachable(details.rpartition(": ")[2]) from error
+            raise address.unreachable(details.rpartition(f"{address.port}: ")[2]) from error
         remedy = " Pass --api-key, or set UNMOOR_API_KEY." if code == grpc.StatusCode.UNAUTHENTICATED else ""
         raise ServerError(f"The server answered {code.name}: {details}{remedy}") from error

@@ -41,9 +41,6 @@ class HttpConnection(Connection):
     def config(self, model: str) -> dict[str, Any]:
         return dict(parse_answer(self._call("GET", f"{model_route(model)}/config").content))
 
-    def index(self) -> list[dict[str, str]]:
-        return list(parse_answer(self._call("POST", "/v2/repository/index").content))
-
     def load(self, model: str) -> None:
         self._call("POST", f"/v2/repository/models/{quote(model, safe='')}/load", timeout=None)
 
@@ -154,6 +151,7 @@ def refusal(status: int, body: bytes) -> ServerError:
     except (ValueError, KeyError, TypeError):
         message = body[:200].decode(errors="replace")
     remedy = " Pass --api-key, or set UNMOOR_API_KEY." if status == 401 else ""
+    remedy = ". Check -i, -u and -p." if message == "Not Found" else remedy  # an unknown route, not an unknown model
     return ServerError(f"The server answered {status}: {message}{remedy}")
 
 

@@ -21,7 +21,7 @@ DEFAULT_MAX_TOKENS = 128
 def output_array(name: str, datatype: str, shape: Sequence[int], raw: bytes) -> Array:
     array = from_raw(name, datatype, shape, raw)
     if datatype == "BYTES":
-        array.flat = [text.decode(errors="replace") for text in array.flat]
+        array.flat[:] = [text.decode(errors="replace") for text in array.flat]
     return array
 
 
@@ -59,6 +59,10 @@ def prompt_inputs(
         values[name] = value
 
     if prompt is not None:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise RequestError("--prompt is not UTF-8 text.") from None
         put("--prompt", PROMPT_INPUTS, prompt)
     elif name := first_known(config, PROMPT_INPUTS):
         raise RequestError(f"The model needs a text for its input '{name}'. Pass --prompt.")

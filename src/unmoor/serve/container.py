@@ -75,7 +75,7 @@ def _sharing(readable: Iterable[Path]) -> list[str]:
     )
     mounts = {path.absolute(): ["readonly"] for path in readable}
     for variable, place in caches.items():
-        folder = Path(place).absolute()
+        folder = Path(str(place)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         mounts[folder] = []
         flags.append(f"--env={variable}={folder}")

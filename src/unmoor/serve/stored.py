@@ -27,7 +27,7 @@ OPTION_TYPES: Mapping[str, type] = {
     "speculate": bool,
 }
 
-_VLLM_OPTIONS = {"tensor_parallel_size": "tensor_parallel", "max_model_len": "max_context"}
+_VLLM_COUNTS = {"tensor_parallel_size": "tensor_parallel", "max_model_len": "max_context"}
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 # These tune vLLM's speed, memory or logs, or name where it keeps files. None of them changes an answer.
 _VLLM_HARMLESS = frozenset(
@@ -157,7 +157,7 @@ def _read_description(folder: Path) -> StoredModel:
 def _read_vllm_arguments(folder: Path) -> StoredModel:
     path = folder / VLLM_ARGUMENTS
     arguments = _read_object(path)
-    options = {ours: arguments.pop(theirs) for theirs, ours in _VLLM_OPTIONS.items() if theirs in arguments}
+    options = {ours: arguments.pop(key) for key, ours in _VLLM_COUNTS.items() if type(arguments.get(key)) is int}
     if (dtype := str(arguments.pop("dtype", "auto"))) != "auto":
         options["dtype"] = _VLLM_DTYPES.get(dtype, dtype)
     if "model" not in arguments:
@@ -172,7 +172,7 @@ def _read_vllm_arguments(folder: Path) -> StoredModel:
         if key not in _VLLM_HARMLESS and value not in _VLLM_NEUTRAL.get(key, ())
     ]
     if refused:
-        raise RepositoryError(f"{path} sets {', '.join(refused)}, which Unmoor cannot honour. Remove it from the file.")
+        raise RepositoryError(f"{path} sets {', '.join(refused)}, which Unmoor cannot honour. Change or remove it.")
     source = _vllm_source(str(model), revision)
     return StoredModel(name=folder.parent.name, version=int(folder.name), source=source, options=options)
 

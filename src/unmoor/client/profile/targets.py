@@ -70,7 +70,9 @@ class Target(ABC):
         if recording.status != 200:
             raise refusal(recording.status, b"".join(chunk for _, chunk in recording.chunks))
         if self.address.protocol == "grpc":
-            from unmoor.client.over_grpc import outputs_of, service_pb2
+            from tritonclient.grpc import service_pb2
+
+            from unmoor.client.over_grpc import outputs_of
 
             for arrived, message in recording.chunks:
                 outputs = outputs_of(service_pb2.ModelStreamInferResponse.FromString(message))
