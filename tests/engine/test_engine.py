@@ -9,10 +9,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.engine.scripted import SPEC, VOCAB, ScriptedBackend, answer_of, habitual, reciting, scripted_model
+from tests.engine.scripted import EOS, SPEC, VOCAB, ScriptedBackend, answer_of, habitual, reciting, scripted_model
 from unmoor import EngineError, Grammar, OverloadedError, RequestError, Settings
 
 LONG = {"temperature": 0, "ignore_eos": True, "max_tokens": 60}
+PASSAGE = list(range(100, 200))
+
+
+def quoting(history):
+    return np.eye(1, VOCAB, PASSAGE[len(history) % 100], np.float32)[0]
 
 
 def test_a_prefix_is_reused_only_under_the_same_salt():
@@ -43,19 +48,22 @@ def test_preemption_changes_no_answer():
 
 
 def test_quoting_takes_few_steps_and_gives_the_same_answer():
-    passage = list(range(100, 200))
-
-    def quoting(history):
-        return np.eye(1, VOCAB, passage[len(history) % 100], np.float32)[0]
-
     with (
         scripted_model(ScriptedBackend(quoting)) as fast,
         scripted_model(ScriptedBackend(quoting), speculate=False) as slow,
     ):
         for model in (fast, slow):
-            assert model.generate(passage, temperature=0, max_tokens=100, min_tokens=50)[0].token_ids == passage
+            assert model.generate(PASSAGE, temperature=0, max_tokens=100, min_tokens=50)[0].token_ids == PASSAGE
         assert slow.stats().steps == 100 and slow.stats().drafted_tokens == 0
         assert fast.stats().steps == 100 - fast.stats().accepted_tokens <= 20
+
+
+@pytest.mark.parametrize("min_tokens", [30, 31, 200])
+def test_a_draft_runs_past_neither_min_tokens_nor_the_context(min_tokens):
+    with scripted_model(ScriptedBackend(quoting)) as model:
+        settings = {"min_tokens": min_tokens, "logit_bias": {EOS: 9}} if min_tokens < 100 else {}
+        [output] = model.generate(PASSAGE, temperature=0, **settings)
+    assert output.token_ids == ([*PASSAGE[:min_tokens], EOS] if settings else (PASSAGE * 2)[:156])
 
 
 def test_drafting_backs_off_where_guesses_fail():
@@ -98,10 +106,19 @@ def test_a_reader_that_leaves_stops_its_work_and_frees_its_blocks(leave):
 
 
 def test_pieces_that_pile_up_are_merged():
-    with scripted_model() as model:
+    with scripted_model(speculate=False) as model:
         stream = model.stream([1], logprobs=1, prompt_logprobs=0, **LONG)
         [whole] = model.generate([1], logprobs=1, prompt_logprobs=0, **LONG)
         assert [answer_of(piece) for piece in stream] == [answer_of(whole)]
+
+
+def test_a_reader_that_stalls_has_a_bounded_backlog_and_loses_nothing(monkeypatch):
+    monkeypatch.setattr("unmoor.engine.jobs.MOST_UNREAD", 5)
+    with scripted_model() as model:
+        stream = model.stream([1], **LONG)
+        [whole] = model.generate([1], **LONG)
+        assert stream._channel.queue.qsize() <= 5 + 2
+        assert "".join(piece.text for piece in stream) == whole.text
 
 
 def test_threads_and_event_loops_share_one_model():

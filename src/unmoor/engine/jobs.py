@@ -17,6 +17,7 @@ from unmoor.errors import RequestError
 from unmoor.text.decoding import TextStream
 
 Kind = Literal["choices", "logits", "hidden"]  # what a job needs for its rows of output; a step gives one kind
+MOST_UNREAD = 1024  # pieces; past that, new tokens wait in their job, where they take far less memory
 
 
 class Job:
@@ -156,7 +157,7 @@ class Generation(Job):
                 break
             self.computed += 1
         self.first_row = self.computed
-        if reason or self._incremental:
+        if reason or (self._incremental and self.channel.queue.qsize() < MOST_UNREAD):
             self._send(reason)
 
     def _append(self, choice: Choice) -> FinishReason | None:
