@@ -38,7 +38,7 @@ def probabilities(row, pick):
         return None
     order = np.argsort(-row, kind="stable")
     ranked = softmax(row[order[: 1 if pick.temperature == 0 else pick.top_k or None]] / (pick.temperature or 1))
-    ranked = ranked[(ranked.cumsum() - ranked < pick.top_p) & (ranked >= pick.min_p * ranked[0])]
+    ranked = ranked[((ranked.cumsum() - ranked < pick.top_p) | (pick.top_p == 1)) & (ranked >= pick.min_p * ranked[0])]
     result = np.zeros(len(row))
     result[order[: len(ranked)]] = ranked / ranked.sum()
     return result

@@ -199,6 +199,8 @@ def check_weights(spec: Spec, weights: Weights) -> None:
     required = {f"{name}.weight": shape for name, shape in shapes.items() if name != "head" or not spec.tied_embeddings}
     tables = ("tokens", "positions", "token_types")
     allowed = required | {f"{name}.bias": shape[:1] for name, shape in shapes.items() if name not in tables}
+    linears = {name: shape for name, shape in shapes.items() if name not in tables and len(shape) == 2}
+    allowed |= {f"{name}.smoothing": shape[1:] for name, shape in linears.items()}
     if missing := [name for name in required if name not in weights]:
         raise CheckpointError(
             f"The checkpoint lacks {len(missing)} of the model's tensors, starting with {missing[0]}."

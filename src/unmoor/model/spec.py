@@ -79,6 +79,7 @@ class Spec:
     rotary: Rotary | None = None  # None means a learned table of positions
     windows: tuple[int | None, ...] = ()  # per layer, how many tokens a token sees, itself included; () is no limit
     attention_scale: float | None = None  # None means 1 / sqrt(head_size)
+    cache_scales: tuple[tuple[float, float], ...] = ()  # per layer, the scales of keys and values cached as FP8
 
     activation: Activation = "gelu"
     gated: bool = False
@@ -103,5 +104,11 @@ class Spec:
             raise CheckpointError(f"Rotary positions cannot turn {self.rotary.channels} of {self.head_size} channels.")
         if self.experts and not 0 < self.experts.active <= self.experts.count:
             raise CheckpointError(f"A router cannot pick {self.experts.active} of {self.experts.count} experts.")
+        if self.experts and self.block == "post_norm":
+            raise CheckpointError("A mixture of experts in a post-norm block is not supported.")
+        if self.cache_scales and len(self.cache_scales) != self.layers:
+            raise CheckpointError(
+                f"The checkpoint has cache scales for {len(self.cache_scales)} of {self.layers} layers."
+            )
         if self.windows and (len(self.windows) != self.layers or any(w is not None and w < 1 for w in self.windows)):
             raise CheckpointError(f"{self.windows} is not one attention window for each of {self.layers} layers.")

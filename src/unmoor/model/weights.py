@@ -7,6 +7,8 @@ Matrices are `[out, in]` and unfused, with the heads in order and no padding row
     layers.N.attention_norm, .q, .k, .v, .q_norm, .k_norm, .attention_out
     layers.N.mlp_norm, .gate, .up, .down          or .router and .experts.E.gate, .up, .down
     final_norm, head_dense, head_norm, head       a tied head has no `.weight` of its own
+
+A quantized checkpoint may add a linear layer's `.smoothing`, `[in]`, by which its inputs are multiplied first of all.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,6 +17,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from unmoor.model.quantization import Quantized, Scheme
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,18 @@ class Tensor:
     @classmethod
     def of(cls, array: NDArray[Any]) -> "Tensor":
         return cls(array.shape, array.dtype, lambda: array)
+
+
+@dataclass(frozen=True)
+class QuantizedTensor(Tensor):
+    """A matrix that back ends keep compressed. `read` gives the weights that it stands for."""
+
+    scheme: Scheme
+    read_stored: Callable[[], Quantized]
+
+    @classmethod
+    def lazy(cls, shape: tuple[int, ...], scheme: Scheme, read_stored: Callable[[], Quantized]) -> "QuantizedTensor":
+        return cls(shape, np.dtype(np.float32), lambda: read_stored().expand(scheme), scheme, read_stored)
 
 
 Weights = Mapping[str, Tensor]

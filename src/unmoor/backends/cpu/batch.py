@@ -24,7 +24,7 @@ class Batch:
         self.runs = arena.zeros(capacity, np.int32)  # see the kernels `remember` and `attend`
         self.tiles = arena.zeros(capacity * self.group, np.int32)
         most_blocks = capacity * min(block_count, -(-spec.context_length // target.panel))
-        self.step = Step(*arena.zeros((3, capacity), np.int32), np.zeros(most_blocks, np.int32))
+        self.step = Step(*(np.zeros(size, np.int32) for size in (capacity, capacity, capacity, most_blocks)))
 
     def fill(self, spans: Sequence[Span]) -> None:
         block_size, tile_rows, group = self.target.panel, self.target.tile_rows, self.group

@@ -42,18 +42,18 @@ class Lowering:
         calls: list[Call] = []
         fused_norm = None
         for index, op in enumerate(ops):
-            following, *rest = [*ops[index + 1 : index + 3], None, None]
+            following = ops[index + 1 : index + 3]
             match op:
                 case Embed():  # the host copies the rows in
                     self._value(op.out, self.spec.hidden_size)
-                case Norm() if _only_feeds(op, following, rest[0]):
+                case Norm() if _only_feeds(op, following):
                     fused_norm = op
                 case Norm():
                     out = self._value(op.out, self.spec.hidden_size)
                     record = records.Normalize(self.values[op.x], out, rows, self._norm(op.name))
                     calls.append(Call("normalize", None, record, rows.size))
                 case Linear():
-                    activate = following if isinstance(following, Activate) else None
+                    activate = following[0] if following and isinstance(following[0], Activate) else None
                     calls += self._linear(op, fused_norm, activate, rows, rows)
                     fused_norm = None
                 case Attention():
@@ -145,10 +145,12 @@ class Lowering:
         return records.Turns(cos, sin, frequencies, sides, distance, stride)
 
 
-def _only_feeds(norm: Norm, following: Op | None, after: Op | None) -> bool:
+def _only_feeds(norm: Norm, following: Sequence[Op]) -> bool:
     """Whether a norm's result is used by the next op, a linear layer, and by nothing else."""
-    used_again = norm.out == norm.x or isinstance(after, Mixture)
-    return isinstance(following, Linear) and following.x == norm.out and not used_again
+    match following:
+        case [Linear(x=norm.out), Attention() | Activate()] | [Linear(x=norm.out)]:
+            return norm.out != norm.x
+    return False
 
 
 def _inputs(ops: Sequence[Op]) -> set[str]:

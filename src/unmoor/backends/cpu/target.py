@@ -6,11 +6,12 @@ from typing import Literal
 
 from llvmlite import binding as llvm
 
+from unmoor.model.quantization import ROTATION
+
 Element = Literal["f32", "f16", "bf16", "i8", "u16", "i32", "i64", "nibbles"]
 SIZES: dict[Element, int] = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1, "u16": 2, "i32": 4, "i64": 8, "nibbles": 4}
 
-ROTATION = 64  # inputs in a Hadamard block; every row is padded to a multiple of this
-GROUP = 64  # 4-bit weights that share a multiplier and an offset
+GROUP = 32  # 4-bit weights that share a multiplier and an offset
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,21 @@ import math
 from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
 from unmoor.backends.cpu.kernels.pack import store_words
-from unmoor.backends.cpu.kernels.pointer import address, cast, copy_element, holds, load, size_of, store
+from unmoor.backends.cpu.kernels.pointer import address, cast, copy_element, holds, load, store
 from unmoor.backends.cpu.kernels.rows import apply_norm
-from unmoor.backends.cpu.kernels.tile import Stream, chunk_size, multiply_tile, packing, place
-from unmoor.backends.cpu.kernels.vector import fma, lane_numbers, largest, maximum, minimum, splat, total, where
+from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, packing, place
+from unmoor.backends.cpu.kernels.vector import (
+    column,
+    filled,
+    fma,
+    lane_numbers,
+    largest,
+    maximum,
+    minimum,
+    splat,
+    total,
+    where,
+)
 from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
 
 _LOOKAHEAD = 2  # pages
@@ -111,13 +122,14 @@ def _softmax(scores: Pointer, length: int, start: int, end: int, scale: float, t
         store(scores + i, where(lane_numbers() < start - i, -math.inf, load(scores + i)))
     for i in range(end & -LANES, length, LANES):
         store(scores + i, where(lane_numbers() < end - i, load(scores + i), -math.inf))
-    peaks, sums = splat(-math.inf), splat(0.0)
+    peaks, sums = filled(-math.inf, 2), filled(0.0, 2)
     for i in range(0, length, PANEL):
-        peaks = maximum(peaks, maximum(load(scores + i), load(scores + i + LANES)))
+        peaks = maximum(peaks, load(scores + i, 2))
     peak = largest(peaks)
-    for i in range(0, length, LANES):
-        weights = exp2((load(scores + i) - peak) * (scale * LOG2_E))
-        store(place(tile, row, i), weights)
+    for i in range(0, length, PANEL):
+        weights = exp2((load(scores + i, 2) - peak) * (scale * LOG2_E))
+        store(place(tile, row, i), column(weights, 0))
+        store(place(tile, row, i + LANES), column(weights, 1))
         sums += weights
     return float(total(sums))
 
@@ -157,32 +169,32 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
     scores = cast(pages + (page_count + _LOOKAHEAD * op.depth + 7 & -8), "f32")
     tile = cast(scores + TILE_ROWS * stride, op.like)
 
-    if op.items[item] & 1:
-        for row in range(query // group, end_row):
-            _remember(op, row, head, scratch)
     for r in range(height):
         row, member = divmod(query + r, group)
         _read_turned_head(op, row, head * group + member, op.q_norm, scratch)
         for i in range(0, op.depth, LANES):
             store(place(tile, r, i), load(scratch + i))
 
-    pace = PANEL * size_of(op.cache)
+    first_new = op.step.positions[query // group] // PANEL - first if op.items[item] & 1 else -1
     for block in range(blocks):
-        keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + _LOOKAHEAD, pace)
+        if block == first_new:  # not sooner, since by now the block has been prefetched
+            for row in range(query // group, end_row):
+                _remember(op, row, head, scratch)
+        keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + _LOOKAHEAD, LINE)
         multiply_tile(height, tile, op.cache, keys, scores + block * PANEL, stride)
     for r in range(height):
         start, end = _visible(op, (query + r) // group)
         sums[r] = _softmax(scores + r * stride, length, start - first * PANEL, end - first * PANEL, op.scale, tile, r)
     for panel in range(op.depth // PANEL):
         own = pages + (1 + panel) * blocks
-        values = Stream(own, blocks, PANEL // chunk_size(tile), own + _LOOKAHEAD, pace)
+        values = Stream(own, blocks, PANEL // chunk_size(tile), own + _LOOKAHEAD, LINE)
         multiply_tile(height, tile, op.cache, values, out + panel * PANEL, op.depth)
 
     for r in range(height):
         row, member = divmod(query + r, group)
         result, target = out + r * op.depth, op.out.data + row * op.out.stride + (head * group + member) * op.head_size
-        whole = op.head_size & -LANES
+        whole, scale = op.head_size & -LANES, 1.0 / splat(sums[r])
         for i in range(0, whole, LANES):
-            store(target + i, load(result + i) / sums[r])
+            store(target + i, load(result + i) * scale)
         for i in range(whole, op.head_size):
             target[i] = result[i] / sums[r]

@@ -34,7 +34,7 @@ def compile_kernel(name: str) -> llvm.ModuleRef:
         elif not value.is_declaration:
             value.linkage = "internal"
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False  # done by hand where it pays
+    tuning.loop_vectorization = tuning.slp_vectorization = False  # the vectors are written out
     passes = llvm.create_pass_builder(target_machine(TARGET), tuning)
     passes.getModulePassManager().run(module, passes)
     return module

@@ -3,7 +3,7 @@
 import math
 
 from unmoor.backends.cpu.kernels.language import Block, inline
-from unmoor.backends.cpu.kernels.vector import fma, from_bits, magnitude, maximum, minimum, nearest, to_int, where
+from unmoor.backends.cpu.kernels.vector import ROUNDER, fma, from_bits, magnitude, maximum, minimum, to_bits, where
 from unmoor.backends.cpu.records import ACTIVATIONS
 
 LOG2_E = math.log2(math.e)
@@ -14,13 +14,12 @@ _SMALLEST_POWER = -100.0  # far from the denormal numbers, which are slow
 
 @inline
 def exp2(x: Block) -> Block:
-    """`2 ** x`, and exactly 0 for very small results."""
-    clamped = minimum(maximum(x, _SMALLEST_POWER), 126.0)
-    whole = nearest(clamped)
-    f = clamped - whole
+    """`2 ** x` for x up to 127, and exactly 0 for very small results."""
+    biased = x + (ROUNDER + 127)  # its low bits are now the result's exponent field
+    f = x - (biased - (ROUNDER + 127))
     # A least-squares fit of (2 ** f - 1) / f on [-0.5, 0.5].
     series = fma(fma(fma(fma(f, 1.3400432e-3, 9.6760367e-3), f, 5.5503272e-2), f, 2.4022107e-1), f, 6.9314719e-1)
-    return where(x < _SMALLEST_POWER, 0.0, fma(series, f, 1.0) * from_bits((to_int(whole) + 127) << 23))
+    return where(x < _SMALLEST_POWER, 0.0, fma(series, f, 1.0) * from_bits(to_bits(biased) << 23))
 
 
 @inline
@@ -41,4 +40,4 @@ def activate(x: Block, function: int) -> Block:
     if function == _RELU2:
         return maximum(0.0, x) * x
     gate = x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE) if function == _GELU_TANH else x
-    return x / (1.0 + exp2(gate * -LOG2_E))
+    return x / (1.0 + exp2(minimum(gate * -LOG2_E, 126.0)))

@@ -13,21 +13,32 @@ from unmoor.backends.cpu.target import Element, Target
 TARGET = Target.detect()
 LANES, PANEL, TILE_ROWS = TARGET.lanes, TARGET.panel, TARGET.tile_rows
 
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's bfloat, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+BFLOAT = _BFloat()
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+OPTIONS: Any = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 
 Block: TypeAlias = Any  # exists only in compiled code
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class PointerType(types.Type):  # type: ignore[misc]
+class PointerType(types.Type):
     def __init__(self, element: Element) -> None:
         self.element = element
         super().__init__(f"pointer_{element}")
 
 
-class BlockType(types.Type):  # type: ignore[misc]
+class BlockType(types.Type):
     """`rows` by `columns` vectors. Arithmetic on blocks is unrolled, and broadcasts as NumPy's does."""
 
     def __init__(self, floating: bool, rows: int = 1, columns: int = 1) -> None:
@@ -110,7 +121,7 @@ def primitive(returns: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 def inline(function: Function) -> Function:
     """A function of kernel code, compiled for its arguments' types and inlined where it is called."""
-    return cast(Function, register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function))
+    return register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
 
 
 def by_element(default: Function, **special: Function) -> Function:

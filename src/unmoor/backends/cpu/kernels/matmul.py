@@ -1,11 +1,13 @@
 """A linear layer, with its bias, activation, gate and residual sum. A task is one panel for one band of rows."""
 
 from unmoor.backends.cpu.kernels.functions import activate
-from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
+from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, by_element, inline
 from unmoor.backends.cpu.kernels.pointer import address, cast, holds, load, size_of, store
-from unmoor.backends.cpu.kernels.tile import Stream, chunk_size, multiply_tile
+from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, widen_nibbles
 from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, column, fma, to_bits, to_float
 from unmoor.backends.cpu.records import Multiply, Pointer
+
+_WIDEN_FROM = 5 * TILE_ROWS  # rows at which unpacking 4-bit weights once beats doing it in every tile
 
 
 @inline
@@ -25,22 +27,41 @@ def _finish(op: Multiply, sums: Pointer, row: int, panel: int) -> None:
         store(out + row * op.out.stride + panel * PANEL, activate(y, op.activation) if op.activation else y)
 
 
-def multiply(op: Multiply, task: int, scratch: Pointer) -> None:
-    matrix = op.matrix
-    band, panel = divmod(task, matrix.panels)
-    start = band * op.band
-    end = min(start + op.band, op.rows.size[0])
+@inline
+def _multiply_band(op: Multiply, panel: int, start: int, end: int, w: Pointer, size: int, scratch: Pointer) -> None:
+    """`w` is the panel, `size` bytes long."""
     pages, sums = cast(scratch, "i64"), scratch + PANEL
-    pages[0], pages[1] = address(matrix.data + panel * matrix.panel_size), op.upcoming[panel]
-
+    pages[0], pages[1] = address(w), op.upcoming[panel]
     # Every tile fetches its share of the next panel, so that memory stays busy while this one is reused.
-    chunks, tiles = matrix.depth // chunk_size(op.x.data), -(-(end - start) // TILE_ROWS)
-    words = chunks * LANES
-    pace = -(-matrix.panel_size * size_of(matrix.data) // (words * tiles))
+    share = op.matrix.panel_size * size_of(op.matrix.data) // -(-(end - start) // TILE_ROWS)
+    stream = Stream(pages, 1, op.matrix.depth // chunk_size(op.x.data), pages + 1, -(-LINE * share // size))
     for first in range(start, end, TILE_ROWS):
         rows = min(TILE_ROWS, end - first)
-        x = op.x.data + first * matrix.depth
-        multiply_tile(rows, x, matrix.data, Stream(pages, 1, chunks, pages + 1, pace), sums, PANEL)
-        pages[1] += pace * words
+        multiply_tile(rows, op.x.data + first * op.matrix.depth, w, stream, sums, PANEL)
+        pages[1] += share
         for row in range(rows):
             _finish(op, sums + row * PANEL, first + row, panel)
+
+
+@inline
+def _multiply_stored(w: Pointer, op: Multiply, panel: int, start: int, end: int, scratch: Pointer) -> None:
+    _multiply_band(op, panel, start, end, w, op.matrix.panel_size * size_of(w), scratch)
+
+
+@inline
+def _multiply_nibbles(w: Pointer, op: Multiply, panel: int, start: int, end: int, scratch: Pointer) -> None:
+    if end - start < _WIDEN_FROM:
+        _multiply_stored(w, op, panel, start, end, scratch)
+    else:
+        widened = cast(scratch + (1 + TILE_ROWS) * PANEL, "i32")
+        widen_nibbles(w, op.matrix.depth, widened)
+        _multiply_band(op, panel, start, end, widened, op.matrix.depth * PANEL, scratch)
+
+
+_multiply_panel = by_element(_multiply_stored, nibbles=_multiply_nibbles)
+
+
+def multiply(op: Multiply, task: int, scratch: Pointer) -> None:
+    band, panel = divmod(task, op.matrix.panels)
+    start, end = band * op.band, min((band + 1) * op.band, op.rows.size[0])
+    _multiply_panel(op.matrix.data + panel * op.matrix.panel_size, op, panel, start, end, scratch)

@@ -2,7 +2,7 @@
 
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, Block, by_element, inline
 from unmoor.backends.cpu.kernels.pointer import cast, copy_element, holds, load, store
-from unmoor.backends.cpu.kernels.rows import round_to_bytes
+from unmoor.backends.cpu.kernels.rows import rotate
 from unmoor.backends.cpu.kernels.tile import packing
 from unmoor.backends.cpu.kernels.vector import (
     BYTE_OFFSET,
@@ -89,7 +89,7 @@ def _search(group: Pointer) -> tuple[Block, Block]:
 
 @inline
 def _shrink(out: Pointer, rows: Pointer, stride: int, words: int, scratch: Pointer) -> None:
-    """Approximates 8-bit weights by 4-bit codes. A group is its header, then words of codes for eight weights each."""
+    """Approximates 8-bit weights by 4-bit codes."""
     group, transposed = scratch, cast(scratch + GROUP * LANES, out)
     for first in range(0, words, GROUP // 4):
         _transpose(transposed, rows + first, stride, GROUP // 4, scratch)
@@ -98,7 +98,8 @@ def _shrink(out: Pointer, rows: Pointer, stride: int, words: int, scratch: Point
                 byte = load(transposed + i // 4 * PANEL + half) >> 8 * (i % 4) & 0xFF
                 store(group + i * LANES, to_float(byte ^ 128 - BYTE_OFFSET))
             multiplier, offset = _search(group)
-            store(cast(out, "u16") + half, to_int(multiplier) | to_int(offset) << 8)
+            header = to_int(multiplier) | to_int(offset) << 8
+            store(out, load(out) | header << 16 if half else header)
             for word in range(GROUP // 8):
                 codes = splat(0)
                 for i in range(8):
@@ -118,10 +119,11 @@ def pack(op: Pack, task: int, scratch: Pointer) -> None:
     rows = cast(scratch + matrix.depth + 2 * GROUP * LANES, matrix.data)
     for output in range(PANEL):
         _read_source(op.sources[task * PANEL + output], op.source_dtype, matrix.depth, scratch)
-        offset = 0
-        if holds(op.like, "i8"):
-            matrix.scales[task * PANEL + output], _ = round_to_bytes(scratch, matrix.depth, scratch)
-            offset = BYTE_OFFSET
+        unit = rotate(scratch, matrix.depth, scratch) if holds(op.like, "i8") else 1.0
+        matrix.scales[task * PANEL + output] = unit
         for i in range(0, matrix.depth, LANES):
-            store_words(rows + output * stride, op.like, i, load(scratch + i) + offset)
+            weights = load(scratch + i)
+            if holds(op.like, "i8"):
+                weights = nearest(weights * (1 / unit)) + BYTE_OFFSET
+            store_words(rows + output * stride, op.like, i, weights)
     _write_panel(matrix.data + task * matrix.panel_size, rows, stride, words, scratch)

@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from unmoor.backends.cpu.kernels.language import (
+    BFLOAT,
     F32,
     FLOATS,
     I8,
@@ -101,6 +102,9 @@ def _narrow(b: Emitter, element: str, vector: ir.Value) -> ir.Value:
     match element:
         case "f16":
             return b.fptrunc(vector, stored) if _CONVERTS_HALVES else b.bitcast(_narrow_half(b, vector), stored)
+        case "bf16" if TARGET.has("avx512bf16"):
+            rounded = b.invoke_named("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES), vector)
+            return b.bitcast(rounded, stored)
         case "bf16":
             return b.trunc(_round_off(b, b.bitcast(vector, INTS), 16), stored)
         case "i8" | "u16":

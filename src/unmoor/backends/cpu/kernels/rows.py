@@ -1,14 +1,12 @@
 """Kernels that work on one row at a time: norms, and getting a row ready to be multiplied."""
 
-import math
-
-from unmoor.backends.cpu.kernels.language import LANES, TILE_ROWS, inline
-from unmoor.backends.cpu.kernels.pointer import holds, load, store
-from unmoor.backends.cpu.kernels.tile import place
+from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
+from unmoor.backends.cpu.kernels.pointer import address, holds, load, prefetch, store
+from unmoor.backends.cpu.kernels.tile import LINE, place
 from unmoor.backends.cpu.kernels.vector import (
+    filled,
     fma,
     hadamard,
-    lane_numbers,
     largest,
     magnitude,
     maximum,
@@ -16,75 +14,80 @@ from unmoor.backends.cpu.kernels.vector import (
     splat,
     square_root,
     total,
-    where,
 )
 from unmoor.backends.cpu.records import LAYER_NORM, NO_NORM, Norm, Normalize, Pointer, Prepare, Select
-from unmoor.backends.cpu.target import ROTATION
+from unmoor.model.quantization import ROTATION
 
 _ROTATION_VECTORS = ROTATION // LANES
-_ROTATION_GAIN = math.sqrt(ROTATION)
 _TINY = 1e-30
 
 
 @inline
 def apply_norm(norm: Norm, x: Pointer, width: int, out: Pointer) -> None:
-    """`x` must be padded with zeros to whole vectors."""
+    """`x` must be padded with zeros to a whole panel."""
     mean = 0.0
     if norm.kind == LAYER_NORM:
-        sums = splat(0.0)
-        for i in range(0, width, LANES):
-            sums += load(x + i)
+        sums = filled(0.0, 2)
+        for i in range(0, width, PANEL):
+            sums += load(x + i, 2)
         mean = total(sums) / width
-    squares = splat(0.0)
-    for i in range(0, width, LANES):
-        centred = where(lane_numbers() < width - i, load(x + i) - mean, 0.0)
+    squares, whole = filled(0.0, 2), width & -PANEL
+    for i in range(0, whole, PANEL):
+        centred = load(x + i, 2) - mean
         squares = fma(centred, centred, squares)
-    scale = 1.0 / square_root(splat(total(squares) / width + norm.eps))
-    for i in range(0, width, LANES):
-        store(out + i, fma((load(x + i) - mean) * scale, load(norm.weight + i), load(norm.bias + i)))
+    rest = 0.0
+    for i in range(whole, width):
+        rest += (x[i] - mean) * (x[i] - mean)
+    scale = 1.0 / square_root(splat((total(squares) + rest) / width + norm.eps))
+    for i in range(0, width, PANEL):
+        store(out + i, fma((load(x + i, 2) - mean) * scale, load(norm.weight + i, 2), load(norm.bias + i, 2)))
 
 
 @inline
-def clear(x: Pointer, start: int, end: int) -> None:
-    for i in range(start, end):
-        x[i] = 0
-
-
-@inline
-def round_to_bytes(x: Pointer, depth: int, out: Pointer) -> tuple[float, float]:
-    """Rotates a row and rounds it to whole numbers within 127. Returns their scale and their sum.
+def rotate(x: Pointer, depth: int, out: Pointer) -> float:
+    """Rotates a row for rounding to bytes, and returns what one unit of a byte stands for.
 
     The rotation spreads each outlier over its block, so that one scale serves the whole row. Inputs and weights are
-    rotated alike, which leaves their product as it was.
+    rotated alike, which leaves their product as it was but for a factor of ROTATION.
     """
-    peak = splat(_TINY)
+    peaks = filled(_TINY, _ROTATION_VECTORS)
     for block in range(0, depth, ROTATION):
-        store(out + block, hadamard(load(x + block, _ROTATION_VECTORS)))
-    for i in range(0, depth, 2 * LANES):
-        peak = maximum(peak, maximum(magnitude(load(out + i)), magnitude(load(out + i + LANES))))
-    scale = largest(peak) / 127
-    sums = splat(0.0)
-    for i in range(0, depth, LANES):
-        rounded = nearest(load(out + i) * (1 / scale))
-        store(out + i, rounded)
+        rotated = hadamard(load(x + block, _ROTATION_VECTORS))
+        store(out + block, rotated)
+        peaks = maximum(magnitude(rotated), peaks)
+    return float(largest(peaks)) / 127
+
+
+@inline
+def _store_bytes(x: Pointer, depth: int, unit: float, tile: Pointer, row: int) -> float:
+    sums = filled(0.0, 2)
+    for i in range(0, depth, PANEL):
+        rounded = nearest(load(x + i, 2) * (1 / unit))
+        store(place(tile, row, i), rounded)
         sums += rounded
-    # Multiplying the sum by zero carries a NaN in the row over to its scale.
-    return scale / _ROTATION_GAIN + 0 * total(sums), total(sums)
+    return float(total(sums))
 
 
 def prepare(op: Prepare, task: int, scratch: Pointer) -> None:
     x = op.x.data + op.rows.numbers[task] * op.x.stride
+    if task + 1 < op.rows.size[0]:  # another core wrote much of the next row
+        following = op.x.data + op.rows.numbers[task + 1] * op.x.stride
+        for i in range(0, op.depth, LINE // 4):
+            prefetch(address(following + i))
     if op.norm.kind != NO_NORM:
         apply_norm(op.norm, x, op.x.width, scratch)
-        clear(scratch, op.x.width, op.depth)
-        x = scratch
-    if holds(op.out.data, "i8"):
-        op.out.scales[task], op.out.sums[task] = round_to_bytes(x, op.depth, scratch)
+        for i in range(op.x.width, op.depth):
+            scratch[i] = 0
         x = scratch
     row = task % TILE_ROWS
     tile = op.out.data + (task - row) * op.depth
-    for i in range(0, op.depth, LANES):
-        store(place(tile, row, i), load(x + i))
+    if holds(tile, "i8"):
+        unit = rotate(x, op.depth, scratch)
+        op.out.sums[task] = byte_sum = _store_bytes(scratch, op.depth, unit, tile, row)
+        op.out.scales[task] = unit / ROTATION + 0 * byte_sum  # a NaN in the row carries over to its scale
+    else:
+        for i in range(0, op.depth, LANES):
+            store(place(tile, row, i), load(x + i))
 
 
 def normalize(op: Normalize, task: int, _scratch: Pointer) -> None:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, Block, by_element, inline
 from unmoor.backends.cpu.kernels.pointer import cast, load, prefetch, size_of, splat_words, store, zero_sums
-from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, dot, multiply_halves
+from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, dot, multiply_halves, spread_bytes
 from unmoor.backends.cpu.records import Pointer
 from unmoor.backends.cpu.target import GROUP
 
-GROUP_CHUNKS = GROUP // (4 * LANES)
+LINE = 64  # bytes in a cache line
 _LOW_NIBBLES = 0x0F0F0F0F
-SIGN_BITS = 0x01010101 * (128 - BYTE_OFFSET)  # flips a word of unsigned bytes into the form that `dot` takes
+_SIGN_BITS = 0x01010101 * (128 - BYTE_OFFSET)  # flips a word of unsigned bytes into the form that `dot` takes
 
 
 class Stream(NamedTuple):
@@ -23,7 +23,7 @@ class Stream(NamedTuple):
     page_count: int
     chunks: int  # of depth, in each page
     upcoming: Pointer  # for each page, an address to prefetch from meanwhile
-    pace: int  # bytes to prefetch for each word of depth
+    pace: int  # bytes to prefetch for each cache line that is read
 
 
 @inline
@@ -46,50 +46,63 @@ def place(tile: Pointer, row: int, index: int) -> Pointer:
 
 
 @inline
+def _fetch(ahead: int, pace: int, size: int) -> int:
+    """The prefetching that goes with reading `size` bytes, at most two lines."""
+    prefetch(ahead)
+    if size > LINE:
+        prefetch(ahead + pace)
+    return ahead - (-pace * size // LINE)
+
+
+@inline
 def _add_words(w: Pointer, x: Pointer, sums: Block, chunks: int, ahead: int, pace: int) -> Block:
     for _ in range(chunks):
         for word in range(LANES):
-            prefetch(ahead)
-            if PANEL * size_of(w) > 64:
-                prefetch(ahead + (pace >> 1))
+            ahead = _fetch(ahead, pace, PANEL * size_of(w))
             sums = dot(sums, load(w, 2), splat_words(x + word * packing(x), sums))
             w += PANEL
-            ahead += pace
         x += TILE_ROWS * chunk_size(x)
     return sums
 
 
 @inline
-def group_header(w: Pointer) -> tuple[Block, Block]:
-    """A group's multipliers and offsets, spread over the halves and the bytes of each lane."""
-    header = load(cast(w, "u16"), 2)
-    multipliers, offsets = header & 0xFF, header >> 8
-    return multipliers | multipliers << 16, multiply_halves(offsets | offsets << 16, 0x01010101)
+def _read_header(w: Pointer) -> tuple[Block, Block]:
+    """A group's multipliers, in both halves of each lane, and its offsets, in all four bytes."""
+    return spread_bytes(load(w), 0, 2), spread_bytes(load(w), 1, 1)
 
 
 @inline
-def unpack(codes: Block, multipliers: Block, offsets: Block) -> Block:
+def _unpack(codes: Block, multipliers: Block, offsets: Block) -> Block:
     """The low nibbles as 8-bit weights. Packing keeps `code * multiplier + offset` within a byte."""
-    return (multiply_halves(codes & _LOW_NIBBLES, multipliers) + offsets) ^ SIGN_BITS
+    return (multiply_halves(codes & _LOW_NIBBLES, multipliers) + offsets) ^ _SIGN_BITS
 
 
 @inline
 def _add_nibbles(w: Pointer, x: Pointer, sums: Block, chunks: int, ahead: int, pace: int) -> Block:
-    for _ in range(chunks // GROUP_CHUNKS):
-        multipliers, offsets = group_header(w)
-        w += PANEL // 2
-        for _ in range(GROUP_CHUNKS):
-            for word in range(0, LANES, 2):
-                prefetch(ahead)
-                prefetch(ahead + pace)
-                codes = load(w, 2)
-                sums = dot(sums, unpack(codes, multipliers, offsets), splat_words(x + 4 * word, sums))
-                sums = dot(sums, unpack(codes >> 4, multipliers, offsets), splat_words(x + 4 * word + 4, sums))
-                w += PANEL
-                ahead += 2 * pace
-            prefetch(ahead - (pace >> 1))
-            x += TILE_ROWS * chunk_size(x)
+    """A group is a vector of headers, and then words that hold the codes of eight weights."""
+    for start in range(0, chunks * chunk_size(x), GROUP):
+        ahead = _fetch(ahead, pace, 4 * LANES)
+        multipliers, offsets = _read_header(w)
+        w += LANES
+        for index in range(0, GROUP, 8):
+            ahead = _fetch(ahead, pace, 4 * PANEL)
+            codes, inputs = load(w, 2), place(x, 0, start + index)
+            sums = dot(sums, _unpack(codes, multipliers, offsets), splat_words(inputs, sums))
+            sums = dot(sums, _unpack(codes >> 4, multipliers, offsets), splat_words(inputs + 4, sums))
+            w += PANEL
     return sums
+
+
+@inline
+def widen_nibbles(w: Pointer, depth: int, out: Pointer) -> None:
+    """Unpacks a whole panel, for when many tiles will use it."""
+    for _ in range(0, depth, GROUP):
+        multipliers, offsets = _read_header(w)
+        w += LANES
+        for _ in range(0, GROUP, 8):
+            store(out, _unpack(load(w, 2), multipliers, offsets))
+            store(out + PANEL, _unpack(load(w, 2) >> 4, multipliers, offsets))
+            w, out = w + PANEL, out + 2 * PANEL
 
 
 _add_page = by_element(_add_words, nibbles=_add_nibbles)

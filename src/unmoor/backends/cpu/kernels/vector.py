@@ -1,5 +1,6 @@
 """Arithmetic on blocks. Only the dot products differ from one instruction set to the next."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from unmoor.backends.cpu.kernels.language import (
+    BFLOAT,
     F32,
     FLOATS,
     I8,
@@ -25,6 +27,8 @@ from unmoor.backends.cpu.kernels.language import (
 
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 Emit = Callable[..., Any]
+
+ROUNDER = 1.5 * 2**23  # so large that adding it rounds any fraction away
 
 # VNNI multiplies unsigned bytes by signed ones, so there weights are stored with this added.
 BYTE_OFFSET = 128 if TARGET.byte_dot == "vnni" else 0
@@ -116,8 +120,8 @@ def square_root(b: Emitter, x: ir.Value) -> ir.Value:
 
 @lanewise()
 def nearest(b: Emitter, x: ir.Value) -> ir.Value:
-    """Rounds to a whole number, halves to even, by adding a number so large that no fraction fits. For |x| < 2^22."""
-    large = FLOATS([1.5 * 2**23] * LANES)
+    """Rounds to a whole number, halves to even. For |x| < 2^22."""
+    large = FLOATS([ROUNDER] * LANES)
     return b.fsub(b.fadd(x, large), large)
 
 
@@ -158,24 +162,11 @@ def dot(b: Emitter, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
     if w.type == FLOATS:
         return fma(b, w, x, sums)
     if sums.type == FLOATS:
-        pairs = ir.VectorType(_BFloat(), 2 * LANES)
+        pairs = ir.VectorType(BFLOAT, 2 * LANES)
         return b.invoke_named(
             "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, b.bitcast(w, pairs), b.bitcast(x, pairs)
         )
     return _dot_bytes(b, sums, b.bitcast(w, BYTES), b.bitcast(x, BYTES))
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's bfloat, which llvmlite does not name."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
 
 
 def _dot_bytes(b: Emitter, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
@@ -211,7 +202,7 @@ def _swap(b: Emitter, x: ir.Value, distance: int) -> ir.Value:
 
 
 def _reduce(b: Emitter, x: Operand, combine: Emit) -> ir.Value:
-    vector = b.vector(x)
+    vector = functools.reduce(functools.partial(combine, b), (b.vector(x, 0, i) for i in range(x.type.columns)))
     for level in reversed(range(LANES.bit_length() - 1)):
         vector = combine(b, vector, _swap(b, vector, 1 << level))
     return b.extract_element(vector, I32(0))
@@ -233,6 +224,11 @@ def any_lane(b: Emitter, mask: Operand) -> ir.Value:
     return b.icmp_unsigned("!=", lanes, lanes.type(0))
 
 
+@primitive(lambda _, columns: BlockType(True, 1, columns.literal_value))
+def filled(b: Emitter, value: Operand, columns: Operand) -> ir.Value:
+    return b.join([b.vector(value)] * columns.type.literal_value)
+
+
 @primitive(BlockType(floating=False))
 def lane_numbers(b: Emitter) -> ir.Value:
     return b.join([INTS(list(range(LANES)))])
@@ -241,6 +237,16 @@ def lane_numbers(b: Emitter) -> ir.Value:
 @primitive(lambda block, _: BlockType(block.floating))
 def column(b: Emitter, block: Operand, index: Operand) -> ir.Value:
     return b.join([b.vector(block, 0, index.type.literal_value)])
+
+
+@primitive(BlockType(floating=False, columns=2))
+def spread_bytes(b: Emitter, x: Operand, byte: Operand, step: Operand) -> ir.Value:
+    """Two vectors, one for each half of `x`'s lanes: that byte of the half, at every `step`th place among zeros."""
+    source, zero = b.bitcast(b.vector(x), BYTES), BYTES.count
+    first, stride = byte.type.literal_value, step.type.literal_value
+    orders = [[zero if i % stride else i // 4 * 4 + half + first for i in range(zero)] for half in (0, 2)]
+    spread = [b.shuffle_vector(source, BYTES(None), ir.VectorType(I32, zero)(order)) for order in orders]
+    return b.join([b.bitcast(vector, INTS) for vector in spread])
 
 
 @primitive(lambda block: block)
