@@ -55,6 +55,8 @@ def test_transformers_gives_a_converted_fixture_its_logits_and_tokens(name, tmp_
         assert tokenizer(case["text"], case.get("text_pair")).input_ids == case["token_ids"]
     for case in facts["tokenizer_cases"]:
         assert tokenizer.encode(case["text"], add_special_tokens=facts["task"] == "causal-lm") == case["token_ids"]
+    text = "in 1990 the cafe\u0301's (object)\n\n"  # which Qwen's own rules would split otherwise
+    assert tokenizer.encode(text) == transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(text)
     if facts["task"] == "causal-lm":
         assert transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == facts["eos_id"]
     assert open_checkpoint(tmp_path).spec.vocab_size == facts["vocab_size"]
@@ -91,7 +93,7 @@ def random_checkpoint(biased=(), **changes):
 @pytest.mark.parametrize(
     ("changes", "model_type"),
     [
-        ({"rotary": Rotary(12, interleaved=True), "biased": ("q", "k", "v")}, "qwen2"),
+        ({"rotary": Rotary(12, interleaved=True), "biased": ("q", "k", "v")}, "llama"),
         ({"rotary": Rotary(12, interleaved=True), "qk_norm": True, "attention_scale": 0.2}, "qwen3"),
         ({"rotary": Rotary(8, interleaved=True)}, "phi3"),
         ({"norm_plus_one": True, "attention_scale": 0.5}, "llama"),

@@ -14,7 +14,7 @@ from tests.checkpoint.judges import (
     their_logits,
     tiny_model,
 )
-from tests.text.kinds import tokenizer_of
+from tests.text.kinds import GPT2_FOLDER, tokenizer_of
 from unmoor.checkpoint import open_checkpoint
 from unmoor.checkpoint.huggingface.families import FAMILIES
 from unmoor.checkpoint.huggingface.writing import convert
@@ -67,7 +67,8 @@ def test_a_family_opens_and_converts_to_what_transformers_computes(case, tmp_pat
     expected = their_logits(model)
     assert_close(our_logits(tmp_path / "saved"), expected)
 
-    checkpoint = replace(open_checkpoint(tmp_path / "saved"), load_tokenizer=lambda: tokenizer_of("gpt2"))
+    transformers.Qwen2Tokenizer.from_pretrained(GPT2_FOLDER).save_pretrained(tmp_path / "tokenizer")
+    checkpoint = open_checkpoint(tmp_path / "saved", tokenizer=tmp_path / "tokenizer")
     match = convert(checkpoint, tmp_path / "converted")
     assert (match.family.model_type, match.changes) == (case.split()[0], [])
     assert_close(their_logits(load_strictly(tmp_path / "converted")), expected)

@@ -26,7 +26,7 @@ def open_source(
 
 
 def _open_path(path: Path, supplied: Supplied, adapter: Path | None) -> Checkpoint:
-    folder = path.parent if path.name == "config.json" or path.suffix in (".safetensors", ".bin") else path
+    folder = path.parent if path.name in ("config.json", "model.safetensors", "pytorch_model.bin") else path
     if (folder / "config.json").exists():
         checkpoint = open_huggingface(folder, adapter)
         if given := supplied.tokenizer:
@@ -39,8 +39,6 @@ def _open_path(path: Path, supplied: Supplied, adapter: Path | None) -> Checkpoi
 
     if found := open_megatron(path, supplied, adapter):
         return found
-    if len(archives := list(path.glob("*.nemo"))) == 1:
-        return _open_path(archives[0], supplied, adapter)
     raise CheckpointError(
         f"{path} is not a checkpoint that Unmoor knows. It opens .nemo files, NeMo 2, Megatron-LM and Megatron-Bridge "
         "folders, and Hugging Face folders with a config.json."

@@ -109,14 +109,16 @@ QWEN2 = replace(
     defaults={**LLAMA.defaults, "max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
     options=(options.QWEN_WINDOWS,),
     biases={None: QKV},
+    tokenizer_marks=(b'"NFC"', rb"\\p{L}+|\\p{N}| ?"),
 )
 
 QWEN3 = replace(
-    QWEN2,
+    LLAMA,
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
     defaults={**QWEN2.defaults, "head_dim": 128},
     fixed={**LLAMA.fixed, "qk_norm": True},
+    options=QWEN2.options,
     biases={"attention_bias": ATTENTION},
 )
 
@@ -316,7 +318,7 @@ ARCEE = replace(
 
 # Mixtral with a router that need not renormalize, as NeMo 2 trains it.
 QWEN2_MOE = replace(
-    QWEN2,
+    LLAMA,
     model_type="qwen2_moe",
     architecture="Qwen2MoeForCausalLM",
     keys={**LLAMA.keys, "ffn_size": "moe_intermediate_size"},

@@ -46,6 +46,12 @@ class Family:
     positions_follow_padding: bool = False
     idle: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)  # add nothing; None is hidden_size
 
+    # AutoTokenizer imposes this family's own rules on any vocabulary. A tokenizer.json with these texts has them too.
+    tokenizer_marks: tuple[bytes, ...] = ()
+
+    def keeps_tokenizer(self, tokenizer_json: bytes) -> bool:
+        return all(mark in tokenizer_json for mark in self.tokenizer_marks)
+
     def read(self, values: Mapping[str, Any]) -> Spec:
         config = self.with_defaults(values)
         for key, value in self.only.items():

@@ -26,7 +26,7 @@ class Match:
     stray_biases: list[str]  # kinds of layer whose biases the family has no place for
 
 
-def find_match(spec: Spec, weights: Weights, token_ids: Fields) -> Match:
+def find_match(spec: Spec, weights: Weights, token_ids: Fields, tokenizer_json: bytes) -> Match:
     """Of the equal architectures, the one that needs the fewest changes."""
     matches = []
     for family in FAMILIES.values():
@@ -35,7 +35,8 @@ def find_match(spec: Spec, weights: Weights, token_ids: Fields) -> Match:
 
     def distance(match: Match) -> tuple[int, ...]:
         renamed = match.family.model_type != spec.family.lower()
-        return len(match.differences), len(match.stray_biases), len(match.changes), renamed
+        retokenized = not match.family.keeps_tokenizer(tokenizer_json)
+        return len(match.differences), len(match.stray_biases), retokenized, len(match.changes), renamed
 
     best = min(matches, key=distance)
     if best.differences or best.stray_biases:

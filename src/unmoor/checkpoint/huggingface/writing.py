@@ -31,7 +31,10 @@ def convert(checkpoint: Checkpoint, out: Path, overwrite: bool = False, shard_by
     check_destination(out, overwrite)
     tokenizer = checkpoint.load_tokenizer()
     token_ids = _token_ids(checkpoint, tokenizer)
-    match = find_match(checkpoint.spec, checkpoint.weights, token_ids)
+    files = huggingface_files(tokenizer)
+    match = find_match(checkpoint.spec, checkpoint.weights, token_ids, files["tokenizer.json"])
+    if not match.family.keeps_tokenizer(files["tokenizer.json"]):
+        logger.warning("Load the tokenizer with PreTrainedTokenizerFast: AutoTokenizer would split text otherwise.")
     tensors = _tensors(match, checkpoint.extra_weights)
     shards = _shards(tensors, shard_bytes)
     total = sum(map(byte_size, tensors.values()))
@@ -47,7 +50,6 @@ def convert(checkpoint: Checkpoint, out: Path, overwrite: bool = False, shard_by
     if len(shards) > 1:
         shard_of = {name: file for file, shard in shards.items() for name in shard}
         documents["model.safetensors.index.json"] = {"metadata": {"total_size": total}, "weight_map": shard_of}
-    files = huggingface_files(tokenizer)
     files |= {name: json.dumps(document, indent=2).encode() + b"\n" for name, document in documents.items()}
 
     with staged_folder(out) as folder:
@@ -73,7 +75,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
 
 
 def _token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
-    """All three are always written, since transformers' defaults are the ids of some other vocabulary."""
+    """All three are always in the config, since transformers' defaults are the ids of some other vocabulary."""
     ids = {
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tokenizer.eos_id,

@@ -34,6 +34,7 @@ def download(url: str, target: Path, headers: Mapping[str, str] | None = None, s
         for attempts_left in reversed(range(ATTEMPTS)):
             if target.exists():
                 break
+            logger.info("Fetching %s", _public(url))
             try:
                 _continue_download(url, partial, version, headers or {})
             except (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError):
