@@ -1,0 +1,1 @@
+"""Post-training quantization, one block at a time, and the measurement of what it loses."""
