@@ -20,7 +20,7 @@ from unmoor.serve.tensors import DTYPES, Replies, Signature, TensorModel, Tensor
 MAX_WAITING = 4096  # requests
 MAX_BACKLOG = 4096  # replies that one client has not read
 # A batch waits up to this long for as many requests as were in flight together last time. A lone client never waits.
-_GATHER_SECONDS = 0.001
+_GATHER_SECONDS = 0.003
 _MAX_COMPANY = 8
 
 Steps = Generator[list[Tensors], None, None]  # each step has a reply for each request of a batch
