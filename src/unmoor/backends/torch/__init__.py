@@ -1,0 +1,1 @@
+"""The PyTorch back end: GPUs, and models split over several devices."""
