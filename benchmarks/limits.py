@@ -30,7 +30,7 @@ def dot_loop(form):
     @njit(nogil=True)
     def loop(address):
         x = cast(address, inputs)
-        sums = zero_sums(x, TILE_ROWS)
+        sums = zero_sums(x, cast(address, weights), TILE_ROWS)
         w, words = load(cast(address + 1024, weights), 2), splat_words(x, sums)
         for _ in range(DOT_ROUNDS):
             sums = dot(sums, w, words)

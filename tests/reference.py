@@ -2,10 +2,12 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from unmoor.backends.protocol import Choice, Span
 from unmoor.model.graph import HIDDEN, LOGITS, Activate, Attention, Embed, Linear, Mixture, Norm
+from unmoor.model.weights import input_treatment
 
 ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))),
@@ -19,6 +21,13 @@ ACTIVATIONS = {
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+def rounded(x, element, scale):
+    scale = scale or np.abs(x).max(-1, keepdims=True) / (448 if element == "fp8" else 127) + 1e-30
+    if element == "fp8":
+        return np.clip(x / scale, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(x.dtype) * scale
+    return np.clip(x / scale, -128, 127).round() * scale
 
 
 def reference_logits(graph, token_ids, type_ids=None):
@@ -119,6 +128,9 @@ class ReferenceBackend:
         return x
 
     def _linear(self, x, name):
+        smoothing, rounding = input_treatment(self.graph.weights, [name])
+        x = x if smoothing is None else x * smoothing
+        x = x if rounding is None else rounded(x, rounding.element, rounding.scale)
         return x @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
 
     def _norm(self, x, name):
@@ -145,6 +157,8 @@ class ReferenceBackend:
             q, k = self._norm(q, op.qk_norms[0]), self._norm(k, op.qk_norms[1])
         if spec.rotary:
             q, k = self._rotate(q, positions), self._rotate(k, positions)
+        if spec.cache_scales:
+            k, v = (rounded(x, "fp8", scale) for x, scale in zip((k, v), spec.cache_scales[op.layer], strict=True))
         slots = np.array(span.blocks)[seen // self.block_size] * self.block_size + seen % self.block_size
         self.cache[op.layer, slots[positions]] = np.stack([k, v], axis=1)
         k, v = self.cache[op.layer, slots].repeat(spec.heads // spec.kv_heads, axis=2).swapaxes(0, 1)

@@ -19,6 +19,7 @@ class BackendOptions:
     threads: int | None = None  # None uses the cores that this process may use
     cache_tokens: int | None = None  # room in the KV cache; None sizes it from free memory
     memory_share: float = 1.0  # of that default room, where several models share a machine
+    kv_cache: Literal["fp8"] | None = None  # None is as precise as the weights, unless the checkpoint says FP8
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class Logits(Protocol):
     """The rows of output that a step's spans asked for, in order. They are valid until the next step."""
 
     def choose(self, picks: Sequence[Pick]) -> list[Choice]:
-        """One choice for each row."""
+        """One choice for each row. The logits stay as they are, so a step may choose again."""
 
     def numpy(self) -> NDArray[np.float32]:
         """A copy, `[rows, vocabulary]`."""

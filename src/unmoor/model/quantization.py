@@ -1,13 +1,10 @@
 """Weights that a checkpoint stores in few bits, whichever layout it stores them in."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-
-ROTATION = 64  # inputs in a Hadamard block
 
 
 @dataclass(frozen=True)
@@ -24,8 +21,7 @@ class Scheme:
 
     element: Literal["int4", "int8", "fp8"]
     group: int | None = None  # inputs that share a scale; None is the whole row
-    rotated: bool = False  # the stored matrix is `rotate(weight)`, and the layer rotates its inputs too
-    inputs: Rounding | None = None  # after any rotation
+    inputs: Rounding | None = None
 
 
 @dataclass(frozen=True)
@@ -43,16 +39,4 @@ class Quantized:
         if self.zeros is not None:
             values -= self.zeros[:, groups]
         values *= self.scales[:, groups]
-        return rotate(values) if scheme.rotated else values
-
-
-def rotate(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Multiplies each block of a row by Sylvester's Hadamard matrix, normalized. It is its own inverse."""
-    return (rows.reshape(-1, ROTATION) @ _hadamard()).reshape(rows.shape)
-
-
-@functools.cache
-def _hadamard() -> NDArray[np.float32]:
-    shared_bits = np.bitwise_and.outer(np.arange(ROTATION), np.arange(ROTATION))
-    signs = [[(-1) ** bits.bit_count() for bits in row] for row in shared_bits.tolist()]
-    return np.array(signs, np.float32) / np.float32(ROTATION**0.5)
+        return values

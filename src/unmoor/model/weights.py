@@ -11,14 +11,15 @@ Matrices are `[out, in]` and unfused, with the heads in order and no padding row
 A quantized checkpoint may add a linear layer's `.smoothing`, `[in]`, by which its inputs are multiplied first of all.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unmoor.model.quantization import Quantized, Scheme
+from unmoor.errors import CheckpointError
+from unmoor.model.quantization import Quantized, Rounding, Scheme
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,17 @@ class QuantizedTensor(Tensor):
 
 
 Weights = Mapping[str, Tensor]
+
+
+def input_treatment(weights: Weights, names: Sequence[str]) -> tuple[NDArray[np.float32] | None, Rounding | None]:
+    """The smoothing and rounding of the input that these linear layers share."""
+
+    def of(name: str) -> tuple[NDArray[np.float32] | None, Rounding | None]:
+        weight, smoothing = weights[f"{name}.weight"], weights.get(f"{name}.smoothing")
+        rounding = weight.scheme.inputs if isinstance(weight, QuantizedTensor) else None
+        return None if smoothing is None else smoothing.read().astype(np.float32), rounding
+
+    (smoothing, rounding), *others = map(of, names)
+    if any(other[1] != rounding or np.any(other[0] != smoothing) for other in others):
+        raise CheckpointError(f"{', '.join(names)} share an input, but the checkpoint scales or rounds it differently.")
+    return smoothing, rounding

@@ -14,10 +14,11 @@ from unmoor.backends.cpu.machine import Arena, free_memory, usable_cores
 from unmoor.backends.cpu.matrix import float_format, matrix_format
 from unmoor.backends.cpu.program import SCRATCH_FLOATS, Program, shared_pool
 from unmoor.backends.cpu.sampler import Sampler
-from unmoor.backends.cpu.target import FLOAT32, Format, Target, padded
+from unmoor.backends.cpu.target import FLOAT8, FLOAT32, Format, Target, padded
 from unmoor.backends.protocol import BackendOptions, Span
 from unmoor.errors import UnmoorError
 from unmoor.model.graph import HIDDEN, LOGITS, Graph
+from unmoor.model.weights import QuantizedTensor
 
 _STEP_TOKENS, _STEP_OUTPUTS = 512, 256
 _CACHE_SHARE = 0.5  # of the memory that the weights leave free
@@ -100,12 +101,14 @@ class CpuBackend:
 
 
 def _cache_format(graph: Graph, options: BackendOptions, target: Target) -> Format:
-    """Keys and values are as precise as the weights, but at least 16 bits."""
+    """Keys and values are as precise as the weights, but at least 16 bits unless FP8 is asked for."""
+    if options.kv_cache == "fp8" or graph.spec.cache_scales:
+        return FLOAT8
     if options.dtype == "float32":
         return FLOAT32
-    return float_format(
-        target, options, "bfloat16" if options.quantize else graph.weights["layers.0.k.weight"].dtype.name
-    )
+    keys = graph.weights["layers.0.k.weight"]
+    is_rounded = options.quantize or isinstance(keys, QuantizedTensor)
+    return float_format(target, options, "bfloat16" if is_rounded else keys.dtype.name)
 
 
 def _packed_bytes(graph: Graph, options: BackendOptions, target: Target) -> int:

@@ -18,7 +18,7 @@ from filelock import FileLock
 from llvmlite import binding as llvm
 
 from unmoor.backends.cpu.machine import usable_cores
-from unmoor.backends.cpu.target import INT4, INT8, Format, Target
+from unmoor.backends.cpu.target import FLOAT8, INT4, INT8, SCALED_INT4, SCALED_INT8, Format, Target
 from unmoor.errors import EngineError
 from unmoor.paths import cache_folder
 
@@ -30,8 +30,9 @@ _MOST_COMPILERS = 8
 
 def kernel_formats(target: Target) -> dict[str, Format | None]:
     """Every kernel's name, and the format that it is compiled for."""
-    floats, every = target.float_formats, (*target.float_formats, INT8, INT4)
-    by_format = {"attend": floats, "remember": floats, "multiply": every, "pack": every, "prepare": every}
+    caches, packed = (*target.float_formats, FLOAT8), (*target.float_formats, INT8, INT4)
+    every = (*packed, FLOAT8, SCALED_INT8, SCALED_INT4)
+    by_format = {"attend": caches, "remember": caches, "multiply": every, "pack": packed, "prepare": every}
     plain = dict.fromkeys(("sample", "normalize", "select", "turn", "route", "lead", "assist"))
     return {f"{kernel}.{form.name}": form for kernel, forms in by_format.items() for form in forms} | plain
 

@@ -11,9 +11,10 @@ from unmoor.backends.cpu.machine import Arena
 from unmoor.backends.cpu.matrix import matrix_format, pack, read_vector
 from unmoor.backends.cpu.program import ONCE, Call, Pool
 from unmoor.backends.cpu.records import Rows, Value
-from unmoor.backends.cpu.target import SIZES, padded
+from unmoor.backends.cpu.target import FLOAT8, FLOAT8_GAIN, SIZES, padded
 from unmoor.backends.protocol import BackendOptions
 from unmoor.model.graph import Activate, Attention, Embed, Graph, Linear, Mixture, Norm, Op
+from unmoor.model.weights import input_treatment
 
 _BAND_BYTES = 384 << 10  # of inputs in one task, so that they stay in a core's own cache
 _NO_NORM = records.Norm(records.NO_NORM, 0.0, ONCE, ONCE)
@@ -27,7 +28,7 @@ class Lowering:
         self._arena, self._buffers = Arena(), Arena()
         deepest = padded(max(self.spec.hidden_size, self.spec.ffn_size, self.spec.heads * self.spec.head_size))
         rows = padded(batch.capacity)
-        self._tiles = records.Tiles(*(self._buffers.zeros(size) for size in (rows * deepest, rows, rows)))
+        self._tiles = [self._buffers.zeros(size) for size in (rows * deepest, rows, rows)]
         self._turns = self._rotary_tables()
 
     def body(self, ops: Sequence[Op]) -> list[Call]:
@@ -78,17 +79,27 @@ class Lowering:
         """Reads the rows `take`. The result is added to the rows `put`, or else written from the top."""
         form = matrix_format(self.target, self.options, self.weights, op.names)
         gated = activate is not None and activate.gated
-        _, matrix, bias, width = pack(self.pool, self._arena, form, self.weights, op.names, gated)
+        matrix, bias, width, run = pack(self.pool, self._arena, form, self.weights, op.names, gated)
         x, out = self.values[(norm or op).x], self._value((activate or op).out, width)
-        prepare = records.Prepare(x, self._tiles, take, self._norm(norm.name) if norm else _NO_NORM, matrix.depth)
+        inputs, scales, sums = self._tiles
+        tiles = records.Tiles(inputs, scales, sums, matrix.depth + (run and padded(8 * matrix.depth // run)), run)
+        norm_record = self._norm(norm.name) if norm else _NO_NORM
+        prepare = records.Prepare(x, tiles, take, norm_record, matrix.depth, *self._input_treatment(op.names))
         band = 1 << max(_BAND_BYTES // (matrix.depth * SIZES[form.inputs]), 32).bit_length() - 1
         upcoming = matrix.data.ctypes.data + matrix.data.strides[0] * np.arange(1, matrix.panels + 1)
         function = records.ACTIVATIONS.index(activate and activate.function)
-        multiply = records.Multiply(self._tiles, matrix, bias, out, put, band, upcoming, function, gated, op.add)
+        multiply = records.Multiply(tiles, matrix, bias, out, put, band, upcoming, function, gated, op.add)
         return [
             Call("prepare", form, prepare, take.size),
             Call("multiply", form, multiply, put.size, band, matrix.panels),
         ]
+
+    def _input_treatment(self, names: Sequence[str]) -> tuple[records.Pointer, int, float]:
+        smoothing, rounding = input_treatment(self.weights, names)
+        factors = 0 if smoothing is None else self._arena.copy(smoothing)
+        if rounding is None:
+            return factors, 0, 0.0
+        return factors, records.ROUNDINGS.index(rounding.element), float(rounding.scale or 0)
 
     def _mixture(self, op: Mixture, rows: Rows) -> list[Call]:
         assert self.spec.experts
@@ -108,6 +119,8 @@ class Lowering:
     def _attention(self, op: Attention) -> list[Call]:
         spec, batch, cache = self.spec, self.batch, self.cache
         q_norm, k_norm = map(self._norm, op.qk_norms) if op.qk_norms else (_NO_NORM, _NO_NORM)
+        key_unit, value_unit = spec.cache_scales[op.layer] if spec.cache_scales else (1, 1)
+        gain = FLOAT8_GAIN if cache.form == FLOAT8 else 1
         attend = records.Attend(
             x=self.values[op.x],
             out=self._value(op.out, spec.heads * spec.head_size),
@@ -125,6 +138,8 @@ class Lowering:
             q_norm=q_norm,
             k_norm=k_norm,
             scale=float(op.scale),
+            key_unit=float(gain * key_unit),
+            value_unit=float(gain * value_unit),
             window=op.window or spec.context_length,
             causal=spec.causal,
         )

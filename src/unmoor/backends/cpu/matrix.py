@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from unmoor.backends.cpu import records
 from unmoor.backends.cpu.machine import Arena
 from unmoor.backends.cpu.program import ONCE, Call, Pool, Program
+from unmoor.backends.cpu.stored import STORED_FORMATS, lay_out, stored_format
 from unmoor.backends.cpu.target import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, SIZES, Format, Target, padded
 from unmoor.backends.protocol import BackendOptions
-from unmoor.model.weights import Weights
+from unmoor.model.weights import QuantizedTensor, Tensor, Weights
 
 
 class Packed(NamedTuple):
-    form: Format
     matrix: records.Matrix
     bias: NDArray[np.float32]
     width: int  # of the result
+    run: int  # see `records.Tiles`
 
 
 def float_format(target: Target, options: BackendOptions, stored: str) -> Format:
@@ -28,39 +29,58 @@ def float_format(target: Target, options: BackendOptions, stored: str) -> Format
 
 
 def matrix_format(target: Target, options: BackendOptions, weights: Weights, names: Sequence[str]) -> Format:
-    """Routers are never rounded, and the head keeps 8 bits: errors there cost the most."""
-    if options.quantize and not names[0].endswith("router"):
+    """Routers are never rounded, nor what is rounded already, and the head keeps 8 bits: errors there cost the most."""
+    tensors = [weights[f"{name}.weight"] for name in names]
+    if any(isinstance(tensor, QuantizedTensor) for tensor in tensors):
+        if options.dtype != "float32" and (form := stored_format(tensors)):
+            return form
+    elif options.quantize and not names[0].endswith("router"):
         return INT4 if options.quantize == "int4" and not names[0].startswith("head") else INT8
-    return float_format(target, options, _common_dtype(weights, names))
+    return float_format(target, options, _common_dtype(tensors))
 
 
-def _common_dtype(weights: Weights, names: Sequence[str]) -> str:
-    first, *others = {weights[f"{name}.weight"].dtype.name for name in names}
+def _common_dtype(tensors: Sequence[Tensor]) -> str:
+    first, *others = {tensor.dtype.name for tensor in tensors}
     return first if first in records.SOURCE_DTYPES and not others else "float32"
 
 
 def pack(pool: Pool, arena: Arena, form: Format, weights: Weights, names: Sequence[str], gated: bool) -> Packed:
     """The named layers as one matrix. If gated, each panel pairs a vector of the first with one of the second."""
-    target, dtype = pool.library.target, _common_dtype(weights, names)
-    sources = [_dense(weights[f"{name}.weight"].read(), dtype) for name in names]
-    depth = sources[0].shape[1]
-    blank = np.zeros(depth, np.float32)
+    target, tensors = pool.library.target, [weights[f"{name}.weight"] for name in names]
+    heights, depth = [tensor.shape[0] for tensor in tensors], padded(tensors[0].shape[1])
+    order = _order_of_outputs(heights, target.panel, gated)
+    panels, run = len(order) // target.panel, 0
+    if form in STORED_FORMATS:
+        laid_out, scales, run = lay_out(target, form, tensors, order, depth)
+        data = arena.zeros(laid_out.shape, np.uint8)
+        data[:], scales = laid_out, arena.copy(scales)
+    else:
+        data, scales = arena.zeros((panels, target.panel * form.column_bytes(depth)), np.uint8), arena.zeros(len(order))
+    matrix = records.Matrix(data, scales, panels, data.shape[1] // SIZES[form.weights], depth)
+    if form not in STORED_FORMATS:
+        _convert(pool, form, tensors, order, matrix)
+    biases = [read_vector(weights, f"{name}.bias", height) for name, height in zip(names, heights, strict=True)]
+    bias = arena.copy(np.concatenate([*biases, np.zeros(1, np.float32)])[order])
+    return Packed(matrix, bias, heights[0] if gated else sum(heights), run)
 
-    def arrange(parts: list[NDArray[Any]], filler: int) -> NDArray[Any]:
-        lines = np.stack(parts) if gated else np.concatenate(parts)[None]
-        run = target.panel // len(lines)
-        filled = np.full((len(lines), padded(lines.shape[1], run)), filler, lines.dtype)
-        filled[:, : lines.shape[1]] = lines
-        return filled.reshape(len(lines), -1, run).swapaxes(0, 1).ravel()
 
-    addresses = arrange([x.ctypes.data + x.strides[0] * np.arange(len(x)) for x in sources], blank.ctypes.data)
-    biases = [read_vector(weights, f"{name}.bias", len(x)) for name, x in zip(names, sources, strict=True)]
-    panels, panel_bytes = len(addresses) // target.panel, target.panel * form.column_bytes(depth)
-    data, scales = arena.zeros((panels, panel_bytes), np.uint8), arena.zeros(len(addresses))
-    matrix = records.Matrix(data, scales, panels, panel_bytes // SIZES[form.weights], depth)
-    record = records.Pack(addresses, records.SOURCE_DTYPES.index(dtype), matrix, ONCE)
-    pool.run(Program(pool.library, [Call("pack", form, record, parts=panels)]))
-    return Packed(form, matrix, arena.copy(arrange(biases, 0)), len(sources[0]) if gated else sum(map(len, sources)))
+def _order_of_outputs(heights: Sequence[int], panel: int, gated: bool) -> NDArray[np.int64]:
+    """For each place in the panels, a row of the layers' joined matrices, or -1 for padding."""
+    lines = np.arange(sum(heights)).reshape(2 if gated else 1, -1)
+    stretch = panel // len(lines)
+    filled = np.full((len(lines), padded(lines.shape[1], stretch)), -1)
+    filled[:, : lines.shape[1]] = lines
+    return filled.reshape(len(lines), -1, stretch).swapaxes(0, 1).ravel()
+
+
+def _convert(
+    pool: Pool, form: Format, tensors: Sequence[Tensor], order: NDArray[np.int64], out: records.Matrix
+) -> None:
+    dtype = _common_dtype(tensors)
+    sources = [*(_dense(tensor.read(), dtype) for tensor in tensors), np.zeros((1, out.depth), dtype)]
+    addresses = np.concatenate([x.ctypes.data + x.strides[0] * np.arange(len(x)) for x in sources])[order]
+    record = records.Pack(addresses, records.SOURCE_DTYPES.index(dtype), out, ONCE)
+    pool.run(Program(pool.library, [Call("pack", form, record, parts=out.panels)]))
 
 
 def _dense(matrix: NDArray[Any], dtype: str) -> NDArray[Any]:

@@ -21,6 +21,7 @@ Inputs = Annotated[Pointer, "inputs"]
 
 ACTIVATIONS: tuple[Activation | None, ...] = (None, *get_args(Activation))
 SOURCE_DTYPES = ("float32", "float16", "bfloat16")
+ROUNDINGS = (None, "int8", "fp8")
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 
 
@@ -53,6 +54,8 @@ class Tiles(NamedTuple):
     data: Inputs
     scales: Floats
     sums: Ints
+    stride: int  # elements for each row
+    run: int  # inputs that share a scale, or 0 if the whole row is rotated and shares one
 
 
 class Matrix(NamedTuple):
@@ -85,6 +88,9 @@ class Prepare(NamedTuple):
     rows: Rows
     norm: Norm
     depth: int
+    smoothing: Floats  # or 0
+    rounding: int  # as the checkpoint prescribes
+    unit: float  # of that rounding, or 0 to follow each row
 
 
 class Multiply(NamedTuple):
@@ -156,6 +162,8 @@ class Attend(NamedTuple):
     q_norm: Norm
     k_norm: Norm
     scale: float
+    key_unit: float  # what 1 stands for in the cache
+    value_unit: float
     window: int
     causal: int
 

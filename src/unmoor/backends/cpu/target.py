@@ -2,15 +2,16 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from llvmlite import binding as llvm
 
-from unmoor.model.quantization import ROTATION
+# The last three are words of weights: see `tile.py`.
+Element = Literal["f32", "f16", "bf16", "f8", "i8", "u16", "i32", "i64", "nibbles", "scaled_nibbles", "scaled_bytes"]
+SIZES = dict.fromkeys(get_args(Element), 4) | {"f16": 2, "bf16": 2, "u16": 2, "f8": 1, "i8": 1, "i64": 8}
 
-Element = Literal["f32", "f16", "bf16", "i8", "u16", "i32", "i64", "nibbles"]
-SIZES: dict[Element, int] = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1, "u16": 2, "i32": 4, "i64": 8, "nibbles": 4}
-
+ROTATION = 64  # inputs in a Hadamard block; every row is padded to a multiple of this
+FLOAT8_GAIN = 256  # kernels load an 8-bit float as its value over this, which saves them a multiplication
 GROUP = 32  # 4-bit weights that share a multiplier and an offset
 
 
@@ -30,6 +31,8 @@ class Format:
         """The size of one output's weights."""
         if self.weights == "nibbles":
             return depth // 2 + 2 * depth // GROUP
+        if self.weights == "scaled_nibbles":  # at most
+            return depth // 2 + 4 * depth // GROUP
         return depth // self.packing * SIZES[self.weights]
 
 
@@ -39,6 +42,9 @@ BFLOAT16 = Format("bfloat16", "bf16", "f32")
 BFLOAT16_PAIRS = Format("bfloat16_pairs", "i32", "bf16")
 INT8 = Format("int8", "i32", "i8")
 INT4 = Format("int4", "nibbles", "i8")
+FLOAT8 = Format("float8", "f8", "f32")
+SCALED_INT8 = Format("scaled_int8", "scaled_bytes", "i8")
+SCALED_INT4 = Format("scaled_int4", "scaled_nibbles", "i8")
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,11 @@ class Target:
         if self.has("avx512vnni" if self.lanes == 16 else "avxvnni"):
             return "vnni"
         return "avx2" if self.has("avx2") else "arm" if self.has("dotprod") else "portable"
+
+    @property
+    def byte_offset(self) -> int:
+        """VNNI multiplies unsigned bytes by signed ones, so there weights are stored with this added."""
+        return 128 if self.byte_dot == "vnni" else 0
 
     @property
     def bfloat16(self) -> Format:

@@ -5,7 +5,7 @@ A block holds a head's keys as one panel whose outputs are tokens, and its value
 
 import math
 
-from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2
+from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2, nearest_float8
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
 from unmoor.backends.cpu.kernels.pack import store_words
 from unmoor.backends.cpu.kernels.pointer import address, cast, copy_element, holds, load, store
@@ -19,11 +19,11 @@ from unmoor.backends.cpu.kernels.vector import (
     largest,
     maximum,
     minimum,
-    splat,
     total,
     where,
 )
 from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
+from unmoor.backends.cpu.target import FLOAT8_GAIN
 
 _LOOKAHEAD = 2  # pages
 
@@ -73,11 +73,14 @@ def _keys(op: Attend, row: int, block: int, head: int) -> Pointer:
 
 
 @inline
-def _encode(op: Attend, x: Pointer, words: Pointer) -> None:
+def _encode(op: Attend, x: Pointer, unit: float, words: Pointer) -> None:
     # A block's unused slots are multiplied by zero, so whatever an earlier sequence left there has to be finite.
     limit = 65504.0 if holds(op.cache, "f16") else 3e38
     for i in range(0, op.depth, LANES):
-        store_words(words, op.like, i, minimum(maximum(load(x + i), -limit), limit))
+        if holds(op.cache, "f8"):
+            store(words + i, nearest_float8(load(x + i) / (unit / FLOAT8_GAIN)) * (1 / FLOAT8_GAIN))
+        else:
+            store_words(words, op.like, i, minimum(maximum(load(x + i), -limit), limit))
 
 
 @inline
@@ -85,12 +88,12 @@ def _remember(op: Attend, row: int, head: int, scratch: Pointer) -> None:
     block, slot = divmod(op.step.positions[row], PANEL)
     keys, words = _keys(op, row, block, head), cast(scratch + 4 * op.depth, op.cache)
     _read_turned_head(op, row, op.heads + head, op.k_norm, scratch)
-    _encode(op, scratch, words)
+    _encode(op, scratch, op.key_unit, words)
     for word in range(op.depth // packing(op.like)):
         copy_element(keys + word * PANEL + slot, words + word)
 
     _read_head(op, row, op.heads + op.kv_heads + head, scratch)
-    _encode(op, scratch, words)
+    _encode(op, scratch, op.value_unit, words)
     word, half = divmod(slot, packing(op.like))
     for i in range(0, op.depth, LANES):
         at = keys + _panel_size(op) + (i // PANEL * (PANEL // packing(op.like)) + word) * PANEL + i % PANEL
@@ -159,7 +162,7 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
     end_row = op.step.ends[query // group]
     height = min(TILE_ROWS, end_row * group - query)
 
-    sums, out = scratch + 5 * op.depth, scratch + 5 * op.depth + PANEL
+    scales, out = scratch + 5 * op.depth, scratch + 5 * op.depth + PANEL
     pages = cast(out + TILE_ROWS * op.depth, "i64")
     first, blocks = _list_pages(op, task, pages, 1 << 30)
     page_count = blocks * (1 + op.depth // PANEL)
@@ -184,7 +187,8 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
         multiply_tile(height, tile, op.cache, keys, scores + block * PANEL, stride)
     for r in range(height):
         start, end = _visible(op, (query + r) // group)
-        sums[r] = _softmax(scores + r * stride, length, start - first * PANEL, end - first * PANEL, op.scale, tile, r)
+        start, end, scale = start - first * PANEL, end - first * PANEL, op.scale * op.key_unit
+        scales[r] = op.value_unit / _softmax(scores + r * stride, length, start, end, scale, tile, r)
     for panel in range(op.depth // PANEL):
         own = pages + (1 + panel) * blocks
         values = Stream(own, blocks, PANEL // chunk_size(tile), own + _LOOKAHEAD, LINE)
@@ -193,8 +197,8 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
     for r in range(height):
         row, member = divmod(query + r, group)
         result, target = out + r * op.depth, op.out.data + row * op.out.stride + (head * group + member) * op.head_size
-        whole, scale = op.head_size & -LANES, 1.0 / splat(sums[r])
+        whole = op.head_size & -LANES
         for i in range(0, whole, LANES):
-            store(target + i, load(result + i) * scale)
+            store(target + i, load(result + i) * scales[r])
         for i in range(whole, op.head_size):
-            target[i] = result[i] / sums[r]
+            target[i] = result[i] * scales[r]

@@ -23,6 +23,14 @@ def exp2(x: Block) -> Block:
 
 
 @inline
+def nearest_float8(x: Block) -> Block:
+    """Rounds to float8_e4m3fn, by adding a number in whose presence only three bits of the fraction fit."""
+    x = minimum(maximum(x, -448.0), 448.0)
+    large = maximum(from_bits(to_bits(x) & 0x7F800000), 2.0**-6) * (ROUNDER / 8)
+    return x + large - large
+
+
+@inline
 def _normal_cdf(x: Block) -> Block:
     """By formula 7.1.26 of Abramowitz and Stegun's Handbook of Mathematical Functions."""
     t = 1.0 / fma(magnitude(x), 0.3275911 / math.sqrt(2), 1.0)

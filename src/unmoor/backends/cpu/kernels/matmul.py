@@ -13,11 +13,10 @@ _WIDEN_FROM = 5 * TILE_ROWS  # rows at which unpacking 4-bit weights once beats 
 @inline
 def _finish(op: Multiply, sums: Pointer, row: int, panel: int) -> None:
     y, bias = load(sums, 2), load(op.bias + panel * PANEL, 2)
-    if holds(op.x.data, "i8"):
-        exact = to_float(to_bits(y) - BYTE_OFFSET * op.x.sums[row])
-        y = fma(exact, load(op.matrix.scales + panel * PANEL, 2) * op.x.scales[row], bias)
-    else:
-        y += bias
+    scales = load(op.matrix.scales + panel * PANEL, 2)
+    if holds(op.x.data, "i8") and not op.x.run:
+        y, scales = to_float(to_bits(y) - BYTE_OFFSET * op.x.sums[row]), scales * op.x.scales[row]
+    y = fma(y, scales, bias)
     out = op.out.data + op.rows.numbers[row] * op.out.stride + panel * PANEL if op.add else op.out.data
     if op.add:
         store(out, fma(y, op.rows.shares[row], load(out, 2)))
@@ -37,7 +36,7 @@ def _multiply_band(op: Multiply, panel: int, start: int, end: int, w: Pointer, s
     stream = Stream(pages, 1, op.matrix.depth // chunk_size(op.x.data), pages + 1, -(-LINE * share // size))
     for first in range(start, end, TILE_ROWS):
         rows = min(TILE_ROWS, end - first)
-        multiply_tile(rows, op.x.data + first * op.matrix.depth, w, stream, sums, PANEL)
+        multiply_tile(rows, op.x.data + first * op.x.stride, w, stream, sums, PANEL)
         pages[1] += share
         for row in range(rows):
             _finish(op, sums + row * PANEL, first + row, panel)

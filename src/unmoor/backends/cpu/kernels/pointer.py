@@ -26,9 +26,9 @@ from unmoor.backends.cpu.kernels.language import (
 )
 from unmoor.backends.cpu.target import SIZES, Format
 
-_STORED = {"f32": F32, "f16": ir.HalfType(), "bf16": I16, "i8": I8, "u16": I16, "i32": I32, "i64": I64, "nibbles": I32}
+_STORED = {element: ir.IntType(8 * size) for element, size in SIZES.items()} | {"f32": F32, "f16": ir.HalfType()}
 _SCALARS = {"f32": types.float32, "i32": types.int32, "i64": types.int64}
-_FLOATING = ("f32", "f16", "bf16")
+_FLOATING = ("f32", "f16", "bf16", "f8")
 
 
 def _at(b: Emitter, pointer: Operand, index: ir.Value, kind: ir.Type = I8) -> ir.Value:
@@ -92,6 +92,10 @@ def _widen(b: Emitter, element: str, stored: ir.Value) -> ir.Value:
             return b.fpext(stored, FLOATS) if _CONVERTS_HALVES else _widen_half(b, stored)
         case "bf16":
             return b.bitcast(b.shl(b.zext(stored, INTS), _ints(16)), FLOATS)
+        case "f8":  # its bits, moved into a float16's
+            shorts = ir.VectorType(I16, LANES)
+            bits = b.and_(b.shl(b.sext(stored, shorts), shorts([7] * LANES)), shorts([~0x4000] * LANES))
+            return _widen(b, "f16", b.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)))
         case "u16":
             return b.zext(stored, INTS)
     return stored
@@ -107,6 +111,9 @@ def _narrow(b: Emitter, element: str, vector: ir.Value) -> ir.Value:
             return b.bitcast(rounded, stored)
         case "bf16":
             return b.trunc(_round_off(b, b.bitcast(vector, INTS), 16), stored)
+        case "f8":  # only for values that it holds exactly
+            bits = b.zext(b.bitcast(_narrow(b, "f16", vector), ir.VectorType(I16, LANES)), INTS)
+            return b.trunc(b.or_(b.lshr(bits, _ints(7)), b.and_(b.lshr(bits, _ints(8)), _ints(0x80))), stored)
         case "i8" | "u16":
             return b.trunc(b.fptosi(vector, INTS) if vector.type == FLOATS else vector, stored)
     return b.bitcast(vector, stored)
@@ -163,10 +170,15 @@ def store_where(b: Emitter, pointer: Operand, floats: Operand, mask: Operand) ->
     return b.zext(b.ctpop(b.bitcast(lanes, ir.IntType(LANES))), I64)
 
 
-@primitive(lambda x, rows: BlockType(x.element != "i8", rows.literal_value, 2))
-def zero_sums(b: Emitter, x: Operand, rows: Operand) -> ir.Value:
-    """A register tile of the kind of number that products of these inputs add up in."""
-    return b.join([(INTS if x.type.element == "i8" else FLOATS)(None)] * 2 * rows.type.literal_value)
+def _tile(x: PointerType, w: PointerType, rows: types.IntegerLiteral) -> BlockType:
+    return BlockType(x.element != "i8" or w.element.startswith("scaled"), rows.literal_value, 2)
+
+
+@primitive(_tile)
+def zero_sums(b: Emitter, x: Operand, w: Operand, rows: Operand) -> ir.Value:
+    """A register tile of the kind of number that products of these inputs and weights add up in."""
+    tile = _tile(x.type, w.type, rows.type)
+    return b.join([tile.vector(None)] * tile.rows * tile.columns)
 
 
 @primitive(lambda x, sums: BlockType(x.element == "f32", sums.rows, 1))

@@ -6,8 +6,17 @@ Each lane sums one output in the order of depth, so a result does not depend on 
 from typing import NamedTuple
 
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, Block, by_element, inline
-from unmoor.backends.cpu.kernels.pointer import cast, load, prefetch, size_of, splat_words, store, zero_sums
-from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, dot, multiply_halves, spread_bytes
+from unmoor.backends.cpu.kernels.pointer import cast, holds, load, prefetch, size_of, splat_words, store, zero_sums
+from unmoor.backends.cpu.kernels.vector import (
+    BYTE_OFFSET,
+    dot,
+    fma,
+    from_bits,
+    multiply_halves,
+    spread_bytes,
+    to_bits,
+    to_float,
+)
 from unmoor.backends.cpu.records import Pointer
 from unmoor.backends.cpu.target import GROUP
 
@@ -105,7 +114,41 @@ def widen_nibbles(w: Pointer, depth: int, out: Pointer) -> None:
             w, out = w + PANEL, out + 2 * PANEL
 
 
-_add_page = by_element(_add_words, nibbles=_add_nibbles)
+@inline
+def _add_scaled(w: Pointer, x: Pointer, sums: Block, chunks: int, ahead: int, pace: int) -> Block:
+    """A checkpoint's own integers. They are not rotated, so the inputs have a scale for each short run.
+
+    The panel starts with the lengths of a group and of a run. A group starts with its scales, whose low four bits
+    are the zero points. Each row of inputs ends with two words for each run: its scale, and what its sums start from.
+    """
+    depth, group, run = chunks * chunk_size(x), cast(w, "i32")[0], cast(w, "i32")[1]
+    notes, start, note = cast(x + depth * TILE_ROWS, "f32"), 0, 0
+    w += PANEL
+    while start < depth:
+        ahead = _fetch(ahead, pace, 4 * PANEL)
+        scales, offsets = from_bits(load(w, 2) & -16), 128 - (load(w, 2) & 15)
+        offsets = multiply_halves(offsets | offsets << 16, 0x01010101)
+        w, end = w + PANEL, min(start + group, depth)
+        while start < end:
+            whole = to_bits(splat_words(place(notes, 0, note + 1), sums)) | offsets & 0
+            for index in range(start, start + run, 8):
+                ahead = _fetch(ahead, pace, 4 * PANEL)
+                if holds(w, "scaled_nibbles"):
+                    first = (load(w, 2) & _LOW_NIBBLES) + offsets ^ _SIGN_BITS
+                    second = (load(w, 2) >> 4 & _LOW_NIBBLES) + offsets ^ _SIGN_BITS
+                    w += PANEL
+                else:
+                    ahead = _fetch(ahead, pace, 4 * PANEL)
+                    first, second = load(w, 2), load(w + PANEL, 2)
+                    w += 2 * PANEL
+                whole = dot(whole, first, splat_words(place(x, 0, index), sums))
+                whole = dot(whole, second, splat_words(place(x, 0, index) + 4, sums))
+            sums = fma(to_float(whole), scales * splat_words(place(notes, 0, note), sums), sums)
+            start, note = start + run, note + 2
+    return sums
+
+
+_add_page = by_element(_add_words, nibbles=_add_nibbles, scaled_nibbles=_add_scaled, scaled_bytes=_add_scaled)
 
 
 @inline
@@ -120,10 +163,10 @@ def _multiply(sums: Block, x: Pointer, like: Pointer, w: Stream, out: Pointer, o
 def multiply_tile(rows: int, x: Pointer, like: Pointer, w: Stream, out: Pointer, out_stride: int) -> None:
     """Writes the sums for at least `rows` rows, bit for bit, to `out`. The weights' elements are `like`'s."""
     if rows == 1:
-        _multiply(zero_sums(x, 1), x, like, w, out, out_stride)
+        _multiply(zero_sums(x, like, 1), x, like, w, out, out_stride)
     elif rows <= 3:
-        _multiply(zero_sums(x, 3), x, like, w, out, out_stride)
+        _multiply(zero_sums(x, like, 3), x, like, w, out, out_stride)
     elif rows == 4 and TILE_ROWS > 4:
-        _multiply(zero_sums(x, 4), x, like, w, out, out_stride)
+        _multiply(zero_sums(x, like, 4), x, like, w, out, out_stride)
     else:
-        _multiply(zero_sums(x, TILE_ROWS), x, like, w, out, out_stride)
+        _multiply(zero_sums(x, like, TILE_ROWS), x, like, w, out, out_stride)

@@ -29,9 +29,7 @@ BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 Emit = Callable[..., Any]
 
 ROUNDER = 1.5 * 2**23  # so large that adding it rounds any fraction away
-
-# VNNI multiplies unsigned bytes by signed ones, so there weights are stored with this added.
-BYTE_OFFSET = 128 if TARGET.byte_dot == "vnni" else 0
+BYTE_OFFSET = TARGET.byte_offset
 
 
 def _broadcast(emit: Emit, floating: bool | None = None) -> tuple[Callable[..., BlockType], Emit]:
@@ -176,7 +174,7 @@ def _dot_bytes(b: Emitter, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value
         case "arm":
             return b.invoke_named("llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, sums, w, x)
         case "avx2":
-            # With the sign moved onto the input, both operands stay under 128 and the 16-bit sums cannot saturate.
+            # With the sign moved onto the input, products stay within 128 * 127, and a pair fits in 16 bits.
             def flip(value: ir.Value) -> ir.Value:
                 if LANES == 8:
                     return b.invoke_named("llvm.x86.avx2.psign.b", BYTES, value, w)
