@@ -50,6 +50,7 @@ def load(
     heads: int | None = None,
     chat_template: str | None = None,
     cache_tokens: int | None = None,
+    kv_cache: Literal["fp8"] | None = None,
     max_context: int | None = None,
     memory_share: float = 1.0,
     speculate: bool = True,
@@ -60,6 +61,7 @@ def load(
     check_device(device, tensor_parallel)
     _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     _check_choice("quantize", quantize, ("int8", "int4"))
+    _check_choice("kv_cache", kv_cache, ("fp8",))
     for name, count in {"threads": threads, "heads": heads, "cache_tokens": cache_tokens}.items():
         if count is not None:
             whole_number(name, count, 1)
@@ -74,7 +76,7 @@ def load(
             loading.result()  # says that there is none before the weights are read
         from unmoor.backends.cpu.backend import CpuBackend
 
-        backend = CpuBackend(graph, BackendOptions(dtype, quantize, threads, cache_tokens, memory_share=memory_share))
+        backend = CpuBackend(graph, BackendOptions(dtype, quantize, threads, cache_tokens, memory_share, kv_cache))
     try:
         loaded = loading.result()
         return Model(

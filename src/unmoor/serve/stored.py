@@ -22,7 +22,7 @@ DIALECTS = ("vllm", "tensorrtllm", "nemo")
 SOURCE_OPTIONS = ("tokenizer", "adapter")
 
 OPTION_TYPES: Mapping[str, type] = {
-    **dict.fromkeys((*SOURCE_OPTIONS, "dtype", "quantize", "device", "chat_template"), str),
+    **dict.fromkeys((*SOURCE_OPTIONS, "dtype", "quantize", "kv_cache", "device", "chat_template"), str),
     **dict.fromkeys(("threads", "tensor_parallel", "heads", "cache_tokens", "max_context"), int),
     "speculate": bool,
 }
