@@ -8,7 +8,7 @@ import math
 from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2, nearest_float8
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
 from unmoor.backends.cpu.kernels.pack import store_words
-from unmoor.backends.cpu.kernels.pointer import address, cast, copy_element, holds, load, store
+from unmoor.backends.cpu.kernels.pointer import address, cast, copy_element, holds, load, prefetch, store
 from unmoor.backends.cpu.kernels.rows import apply_norm
 from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, packing, place
 from unmoor.backends.cpu.kernels.vector import (
@@ -25,7 +25,7 @@ from unmoor.backends.cpu.kernels.vector import (
 from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
 from unmoor.backends.cpu.target import FLOAT8_GAIN
 
-_LOOKAHEAD = 2  # pages
+_LOOKAHEAD = 4  # pages
 
 
 def turn(op: Turn, row: int, _scratch: Pointer) -> None:
@@ -155,6 +155,22 @@ def _list_pages(op: Attend, task: int, pages: Pointer, limit: int) -> tuple[int,
     return first, count
 
 
+@inline
+def _fetch_inputs(op: Attend, task: int) -> None:
+    """Another core wrote many of the queries, keys and values that a task starts from."""
+    head, item = divmod(task, op.item_count[0])
+    group, query = op.heads // op.kv_heads, op.items[item] >> 1
+    row, member = divmod(query, group)
+    x = op.x.data + row * op.x.stride
+    for i in range(0, op.head_size, LINE // 4):
+        prefetch(address(x + (op.heads + head) * op.head_size + i))
+        prefetch(address(x + (op.heads + op.kv_heads + head) * op.head_size + i))
+    for _ in range(min(TILE_ROWS, op.step.ends[row] * group - query)):
+        for i in range(0, op.head_size, LINE // 4):
+            prefetch(address(x + (head * group + member) * op.head_size + i))
+        x, member = (x, member + 1) if member + 1 < group else (x + op.x.stride, 0)
+
+
 def attend(op: Attend, task: int, scratch: Pointer) -> None:
     """An item is twice its first query's number, plus one if its span is so short that this task also caches it."""
     head, item = divmod(task, op.item_count[0])
@@ -166,7 +182,9 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
     pages = cast(out + TILE_ROWS * op.depth, "i64")
     first, blocks = _list_pages(op, task, pages, 1 << 30)
     page_count = blocks * (1 + op.depth // PANEL)
-    _list_pages(op, min(task + 1, op.item_count[0] * op.kv_heads - 1), pages + page_count, _LOOKAHEAD)
+    following = min(task + 1, op.item_count[0] * op.kv_heads - 1)
+    _fetch_inputs(op, following)
+    _list_pages(op, following, pages + page_count, _LOOKAHEAD)
     length = blocks * PANEL
     stride = length + LANES
     scores = cast(pages + (page_count + _LOOKAHEAD * op.depth + 7 & -8), "f32")
