@@ -33,7 +33,7 @@ CASES = {
 class NullBackend:
     """Recites one answer, and keeps count of the engine thread's time outside its own calls."""
 
-    block_size, block_count, max_step_tokens, max_step_outputs = 32, 4096, 512, 256
+    block_size, block_count, idle_blocks, max_step_tokens, max_step_outputs = 32, 4096, 256, 512, 256
 
     def __init__(self, spec, answer):
         self.spec = spec

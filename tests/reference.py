@@ -79,7 +79,7 @@ class ReferenceLogits:
 class ReferenceBackend:
     def __init__(self, graph, block_size=4, block_count=256, max_step_tokens=512, max_step_outputs=None):
         self.graph, self.spec = graph, graph.spec
-        self.block_size, self.block_count = block_size, block_count
+        self.block_size, self.block_count, self.idle_blocks = block_size, block_count, block_count
         self.max_step_tokens, self.max_step_outputs = max_step_tokens, max_step_outputs or max_step_tokens
         self.weights = {name: tensor.read().astype(np.float64) for name, tensor in graph.weights.items()}
         shape = (self.spec.layers, block_count * block_size, 2, self.spec.kv_heads, self.spec.head_size)

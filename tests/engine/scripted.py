@@ -41,7 +41,7 @@ def reciting(text, after):
 class ScriptedBackend:
     def __init__(self, script=habitual, spec=SPEC, block_size=4, block_count=512, step_tokens=512, step_outputs=64):
         self.script, self.spec = script, spec
-        self.block_size, self.block_count = block_size, block_count
+        self.block_size, self.block_count, self.idle_blocks = block_size, block_count, block_count
         self.max_step_tokens, self.max_step_outputs = step_tokens, step_outputs
         self.cache = {}
         self.steps = []  # the lengths of each step's spans

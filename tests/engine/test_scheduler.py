@@ -11,7 +11,7 @@ from tests.engine.scripted import EOS, TOKENIZER, VOCAB, ScriptedBackend, habitu
 from tests.reference import ReferenceLogits
 from unmoor import Settings
 from unmoor.checkpoint.record import Pooling
-from unmoor.engine.cache import IDLE_TOKENS_AT_LEAST, BlockPool, Lease
+from unmoor.engine.cache import BlockPool, Lease
 from unmoor.engine.channel import Channel, Stream
 from unmoor.engine.jobs import Embedding, Scoring, generations
 from unmoor.engine.sampling import Rules, Sampler
@@ -140,7 +140,7 @@ TestTraffic.settings = hypothesis_settings(max_examples=60, stateful_step_count=
 def test_prefixes_with_the_same_hash_share_no_block():
     one, other = [0, 1], [2**61 - 1, 1]
     assert hash(tuple(one)) == hash(tuple(other))
-    pool, lease = BlockPool(4, 2), Lease()
+    pool, lease = BlockPool(4, 2, idle_limit=4), Lease()
     pool.grow(lease, 2)
     pool.publish(lease, one, 2)
     assert pool.find(one, 2, None).blocks == lease.blocks
@@ -148,14 +148,14 @@ def test_prefixes_with_the_same_hash_share_no_block():
 
 
 def test_the_blocks_touched_level_off_however_many_prompts_pass():
-    pool, touched = BlockPool(1024, 64), set()
+    pool, touched = BlockPool(1024, 64, idle_limit=128), set()
     for first in range(500):
         lease, tokens = Lease(), [first] * 256
         pool.grow(lease, 256)
         pool.publish(lease, tokens, 256)
         touched.update(lease.blocks)
         pool.release(lease)
-    assert IDLE_TOKENS_AT_LEAST <= len(touched) * 64 <= IDLE_TOKENS_AT_LEAST + 256
+    assert 128 <= len(touched) <= 128 + 4
     assert len(pool.find([480] * 256, 256, None).blocks) == 4
     pool.audit([])
 

@@ -82,6 +82,7 @@ class Backend(Protocol):
     spec: Spec
     block_size: int  # tokens in a block of the KV cache
     block_count: int  # memory is committed only as blocks are first written, so reuse the ones used before
+    idle_blocks: int  # how many are worth committing only to keep prefixes that nothing is using
     max_step_tokens: int  # the most tokens in one step; for an encoder, at least its context length
     max_step_outputs: int  # the most rows of logits in one step; for an encoder, `max_step_tokens`
 

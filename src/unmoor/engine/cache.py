@@ -7,9 +7,6 @@ from dataclasses import dataclass, field
 # The block before (for a first block, the salt) and a block's own tokens. A dict compares these, not only their hash.
 Prefix = tuple[int | str | None, tuple[int, ...]]
 
-IDLE_SHARE = 1 / 8
-IDLE_TOKENS_AT_LEAST = 8192
-
 
 @dataclass(slots=True)
 class Lease:
@@ -30,11 +27,11 @@ class BlockPool:
     evicted before the one that its prefix names, and a prefix never names a block that has since been reused.
     """
 
-    def __init__(self, count: int, size: int) -> None:
+    def __init__(self, count: int, size: int, idle_limit: int) -> None:
         self.count, self.size = count, size
         self.held = 0
         # A touched block is committed memory. Past this many idle ones, evict rather than touch another.
-        self._idle_limit = max(count * IDLE_SHARE, IDLE_TOKENS_AT_LEAST / size)
+        self._idle_limit = idle_limit
         self._holders: list[int] = []  # for each touched block
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first

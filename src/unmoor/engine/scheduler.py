@@ -55,7 +55,7 @@ class Scheduler:
     """
 
     def __init__(self, backend: Backend) -> None:
-        self.pool = BlockPool(backend.block_count, backend.block_size)
+        self.pool = BlockPool(backend.block_count, backend.block_size, backend.idle_blocks)
         self.totals = Stats(cache_tokens_total=backend.block_count * backend.block_size)
         self.retired = 0  # jobs that finished, failed or were cancelled
         self.requests: dict[Channel, set[Job]] = {}  # the unfinished jobs of each

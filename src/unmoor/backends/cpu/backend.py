@@ -22,6 +22,7 @@ from unmoor.model.weights import QuantizedTensor
 
 _STEP_TOKENS, _STEP_OUTPUTS = 512, 256
 _CACHE_SHARE = 0.5  # of the memory that the weights leave free
+_IDLE_TOKENS = 8192  # unless the user has set memory aside for the cache
 _MOST_THREADS = 1024
 _WIDEST = 1 << 17  # sums of so many byte products still fit in 32 bits
 
@@ -38,6 +39,7 @@ class CpuBackend:
         self.max_step_tokens = _STEP_TOKENS if spec.causal else max(_STEP_TOKENS, spec.context_length)
         self.max_step_outputs = _STEP_OUTPUTS if spec.causal else self.max_step_tokens
         self.block_count = self._count_blocks(graph, options, target, cache_format)
+        self.idle_blocks = self.block_count if options.cache_tokens else _IDLE_TOKENS // self.block_size
 
         library = load_library(target)
         self.pool = shared_pool(library, threads)

@@ -48,7 +48,7 @@ class Library:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
-        objects = _cached_objects(target)
+        objects = cached_objects(target)
         for code in objects.values():
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -65,7 +65,7 @@ class Library:
 load_library = functools.cache(Library)
 
 
-def _cached_objects(target: Target) -> dict[str, bytes]:
+def cached_objects(target: Target) -> dict[str, bytes]:
     here = Path(__file__).parent
     key = hashlib.sha256(repr((target, llvmlite.__version__, llvm.get_process_triple())).encode())
     for source in (*sorted(here.glob("kernels/*.py")), here / "records.py", here / "target.py", here / "library.py"):

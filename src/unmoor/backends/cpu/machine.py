@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import resource
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,9 @@ def usable_cores() -> int:
 
 def free_memory() -> int:
     limit = _limits("memory.max") or _limits("memory/memory.limit_in_bytes")
-    own = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(most - own for most in limit)])
+    own, address_space = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)[0]
+    left = [psutil.virtual_memory().available, *(most - own.rss for most in limit)]
+    return min(left if address_space == resource.RLIM_INFINITY else [*left, address_space - own.vms])
 
 
 class Arena:

@@ -15,7 +15,7 @@ from unmoor.backends.cpu.records import QUEUE_STRIDE, Crew, Instruction
 from unmoor.backends.cpu.target import Format
 
 ONCE = np.ones(1, np.int64)
-SCRATCH_FLOATS = 1 << 26  # for each thread; address space, of which a model touches a few megabytes
+SCRATCH_FLOATS = 1 << 25  # for each thread; address space, of which a model touches a few megabytes
 
 
 def _slots(field: Any) -> Iterator[int]:
