@@ -203,3 +203,24 @@ def test_mistakes_in_deploying_are_raised(deployed):
 
 def test_a_deployable_written_for_pytriton_runs_unchanged(with_pytriton):
     assert json.loads(with_pytriton("pytriton_decorators.py")) == [[[10, 20]], [[3, 6]], [[1, 2]], [[2, 3]], [[3, 4]]]
+
+
+def test_a_quick_generator_that_reuses_its_array_waits_for_a_slow_client(monkeypatch):
+    monkeypatch.setattr(batching, "MAX_BACKLOG", 100)
+    made = np.zeros((1, 1), np.int64)
+
+    def count(x):
+        for made[0, 0] in range(300):
+            yield {"y": made}
+
+    specs = specs_of(Scale.get_triton_input, ""), specs_of(Scale.get_triton_output, "")
+    served = batching.BatchedFunction(count, Signature("python", *specs, 8, True))
+
+    async def read():
+        replies = served.infer(TensorRequest({"x": np.array([[0]])}))
+        first = await anext(replies)
+        await asyncio.sleep(0.3)
+        return [outputs["y"].item() for outputs, _ in [first, *[reply async for reply in replies]]]
+
+    assert asyncio.run(read()) == list(range(300))
+    served.close()

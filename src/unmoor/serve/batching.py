@@ -18,7 +18,8 @@ from unmoor.serve.failures import ModelError
 from unmoor.serve.tensors import DTYPES, Replies, Signature, TensorModel, TensorRequest, Tensors
 
 MAX_WAITING = 4096  # requests
-MAX_BACKLOG = 4096  # replies that one client has not read
+MAX_BACKLOG = 4096  # replies that one client has not read, while another in its batch reads on
+_READ_AHEAD = 64  # a stream pauses while each of its clients has this many unread
 # A batch waits up to this long for as many requests as were in flight together last time. A lone client never waits.
 _GATHER_SECONDS = 0.003
 _MAX_COMPANY = 8
@@ -33,7 +34,12 @@ class _Job:
     kind: object
     replies: deque[Tensors | Exception | None] = field(default_factory=deque)  # None ends a stream
     woken: asyncio.Future[None] | None = None
+    hungry: asyncio.Event | None = None  # set to resume a paused stream
     gone: bool = False
+
+    def resume(self) -> None:
+        if self.hungry:
+            self.hungry.set()
 
     def send(self, reply: Tensors | Exception | None) -> None:
         if self.gone:
@@ -68,7 +74,7 @@ class BatchedFunction(TensorModel):
         if request.trace:
             request.trace.enqueue()
         self._waiting.append(job)
-        if len(self._waiting) >= self._company:
+        if self._has_company():
             self._gathered.set()
         if not self._dispatching:
             self._dispatching = True
@@ -76,6 +82,7 @@ class BatchedFunction(TensorModel):
         try:
             while True:
                 if not job.replies:
+                    job.resume()
                     job.woken = asyncio.get_running_loop().create_future()
                     await job.woken
                 if (reply := job.replies.popleft()) is None:
@@ -85,6 +92,7 @@ class BatchedFunction(TensorModel):
                 yield reply, not self.signature.decoupled
         finally:
             job.gone = True
+            job.resume()
 
     def close(self) -> None:
         self._calls.put(None)
@@ -104,13 +112,17 @@ class BatchedFunction(TensorModel):
     async def _dispatch(self) -> None:
         try:
             while self._waiting:
-                if len(self._waiting) < self._company:
+                if not self._has_company():
                     await self._gather()
                 if jobs := self._take_batch():
                     await self._start(jobs)
                     self._company = min(len(jobs) + len(self._waiting), _MAX_COMPANY, self.signature.max_batch_size)
         finally:
             self._dispatching = False
+
+    def _has_company(self) -> bool:
+        waiting = self._waiting
+        return len(waiting) >= self._company or sum(job.rows for job in waiting) >= self.signature.max_batch_size
 
     async def _gather(self) -> None:
         """gRPC hands over calls one by one, too slowly for any to pile up behind a quick function."""
@@ -156,6 +168,7 @@ class BatchedFunction(TensorModel):
         """Takes turns on the thread with other streams, and ends the function when nobody listens."""
         try:
             while await self._advance(steps, jobs):
+                await _demand(jobs)
                 if all(job.gone for job in jobs):
                     await self._call(steps.close)
         except Exception as error:
@@ -209,7 +222,16 @@ class BatchedFunction(TensorModel):
     def _output(self, name: str, array: Any) -> Any:
         if (spec := self.signature.output_specs.get(name)) is None:
             raise ModelError(f"The model returned {name!r}, which is not one of its declared outputs.")
-        return np.asarray(array, DTYPES[spec.datatype])
+        return np.array(array, DTYPES[spec.datatype])  # a copy: the function may reuse its array before this is sent
+
+
+async def _demand(jobs: list[_Job]) -> None:
+    """Waits while every client is far behind, so that a quick generator cannot outrun them."""
+    if min((len(job.replies) for job in jobs if not job.gone), default=0) >= _READ_AHEAD:
+        hungry = asyncio.Event()
+        for job in jobs:
+            job.hungry = hungry
+        await hungry.wait()
 
 
 def _as_pytriton(request: TensorRequest) -> Request:
