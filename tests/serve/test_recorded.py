@@ -171,9 +171,7 @@ def test_grpc(answers, case):
         assert ours[0]["config"] | {key: theirs[0]["config"][key] for key in HOST_CONFIG} == theirs[0]["config"]
     elif "requests" in case:
         expected = [outline(message) for message in theirs]
-        if case["id"] == "stream_separate_final":
-            expected.append(("s1", False, None, None, True))
-        elif "quirk" in case:
+        if case["id"].endswith("_then_good"):  # Triton's refusal has no final flag
             expected[0] = ("bad", True, None, None, True)
         assert [outline(message) for message in ours] == expected
     else:

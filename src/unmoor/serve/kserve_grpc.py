@@ -16,7 +16,7 @@ from unmoor.serve import config
 from unmoor.serve.access import Access, Needs
 from unmoor.serve.failures import Failure, UnsupportedError, failure_of
 from unmoor.serve.json_input import MAX_VALUES
-from unmoor.serve.parameters import check_load_parameters, check_tensor_parameters, model_parameters
+from unmoor.serve.parameters import EMPTY_FINAL, check_load_parameters, check_tensor_parameters, model_parameters
 from unmoor.serve.registry import Registry, Served
 from unmoor.serve.tensors import Signature, TensorRequest, Tensors, datatype_of, from_items, from_raw, to_raw
 
@@ -152,8 +152,11 @@ class _Stream:
     async def _serve(self, message: Any) -> None:
         try:
             served = self._registry.get(message.model_name, message.model_version)
-            async with aclosing(served.infer(_read_request(served.tensor_model.signature, message))) as replies:
+            signature = served.tensor_model.signature
+            async with aclosing(served.infer(_read_request(signature, message))) as replies:
                 async for outputs, final in replies:
+                    if final and not outputs and signature.decoupled and not _wants_empty_final(message):
+                        continue
                     reply = pb.ModelStreamInferResponse()
                     _fill_response(reply.infer_response, served, message.id, outputs)
                     await self._write(reply, final)
@@ -175,6 +178,10 @@ class _Stream:
         reply.infer_response.parameters["triton_final_response"].bool_param = final
         async with self._writing:
             await self._context.write(reply)
+
+
+def _wants_empty_final(message: Any) -> bool:
+    return EMPTY_FINAL in message.parameters and message.parameters[EMPTY_FINAL].bool_param
 
 
 def _serialize(message: Any) -> Any:

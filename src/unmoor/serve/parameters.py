@@ -5,16 +5,16 @@ from typing import Any
 
 from unmoor.errors import RequestError
 
+EMPTY_FINAL = "triton_enable_empty_final_response"
 # None of these changes what a stateless model answers.
 _FOR_THE_SERVER = frozenset(
-    {"binary_data_output", "triton_enable_empty_final_response", "priority", "timeout"}
-    | {"sequence_id", "sequence_start", "sequence_end"}
+    {"binary_data_output", EMPTY_FINAL, "priority", "timeout"} | {"sequence_id", "sequence_start", "sequence_end"}
 )
 
 
 def model_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a request's parameters that are meant for the model."""
-    kept = {key: value for key, value in parameters.items() if key not in _FOR_THE_SERVER}
+    kept = {key: value for key, value in parameters.items() if key not in _FOR_THE_SERVER and value is not None}
     for key in kept:
         if key.startswith("triton_"):
             raise RequestError(f"Parameter {key!r} is not known, and names that start 'triton_' are reserved.", key)
