@@ -137,6 +137,8 @@ def test_vllm_embeds(ports, model):
         ("vllm", {"sampling_parameters": '{"lora_name": "a"}'}, "lora_name"),
         ("vllm", {"sampling_parameters": "{"}, "sampling_parameters"),
         ("vllm", {"max_tokens": "many"}, "max_tokens"),
+        ("vllm", {"sampling_parameters": "{}", "max_new_tokens": 1}, "max_new_tokens"),
+        ("vllm", {"guided_decoding": {"regex": "a"}, "structured_outputs": {"regex": "b"}}, "one format"),
         ("vllm", {"best_of": 2}, "best_of"),
         ("vllm", {"image": "AA=="}, "image"),
         ("vllm", {"guided_decoding": {"choice": [1]}}, "choice"),

@@ -253,3 +253,10 @@ def test_a_failure_has_an_error_status_on_every_route(serve, error, status, code
 
 def test_a_models_name_stays_text_in_the_metrics(serve):
     assert scrape(serve({'a"b\\': Echo}).ports)[r'nv_inference_count{model="a\"b\\",version="1"}'] == 0
+
+
+def test_null_stands_for_an_optional_key_of_an_infer_request(serve):
+    tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["a"], "parameters": None}
+    body = {"id": None, "parameters": None, "outputs": None, "inputs": [tensor]}
+    reply = request(serve({"m": Echo()}).ports, "POST", "/v2/models/m/infer", json=body)
+    assert reply.json()["outputs"][0]["data"] == ["a"]

@@ -14,11 +14,12 @@ Item = TypeVar("Item")
 class Channel:
     """The engine's end. It knows nothing of the reader's, so that a reader which is dropped can cancel."""
 
-    __slots__ = ("queue", "waiter")
+    __slots__ = ("first_token_ns", "queue", "waiter")
 
     def __init__(self) -> None:
         self.queue: SimpleQueue[Any] = SimpleQueue()  # results, then None or an exception
         self.waiter: asyncio.Future[None] | None = None  # only the reader sets and clears it
+        self.first_token_ns = 0  # on the monotonic clock
 
 
 def wake(channels: Iterable[Channel]) -> None:
@@ -106,6 +107,11 @@ class Stream(Reader[Output]):
     """Pieces of output. Those that pile up while the reader is busy are merged, one for each sequence."""
 
     prompts: Sequence[Sequence[int]] = ()
+
+    @property
+    def first_token_ns(self) -> int:
+        """When the engine made the request's first token, by `time.monotonic_ns`. Known once any piece has come."""
+        return self._channel.first_token_ns
 
     def _merged(self, items: list[Output]) -> Iterable[Output]:
         merged: dict[int, Output] = {}

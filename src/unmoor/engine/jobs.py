@@ -1,5 +1,6 @@
 """The kinds of sequence that the engine computes: one that it continues, and one that it only reads."""
 
+import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -149,6 +150,8 @@ class Generation(Job):
             self.computed = end
             return
         self.computed = len(tokens)
+        if not self.channel.first_token_ns:
+            self.channel.first_token_ns = time.monotonic_ns()
         reason: FinishReason | None = "length" if len(tokens) == self._end else None
         for row in () if reason else rows:
             reason = self._append(row)

@@ -55,6 +55,7 @@ def model_config(name: str, signature: Signature) -> ModelConfig:
         optimization={"input_pinned_memory": {"enable": False}, "output_pinned_memory": {"enable": False}},
         instance_group=[{"name": f"{name}_0", "kind": "KIND_CPU", "count": 1}],
         model_transaction_policy={"decoupled": True} if signature.decoupled else None,
+        parameters={"max_model_len": {"string_value": str(length)}} if (length := signature.context_length) else None,
     )
 
 

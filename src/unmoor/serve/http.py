@@ -15,10 +15,7 @@ from starlette.types import Receive, Scope, Send
 from unmoor.errors import NotFoundError, RequestError
 from unmoor.serve.access import Access, Needs
 from unmoor.serve.failures import MethodError, TooLargeError, failure_of
-from unmoor.serve.json_input import parse_object
 from unmoor.serve.prompts import off_loop
-
-__all__ = ["MAX_BODY_BYTES", "Application", "Route", "event_stream", "json_response", "parse_object"]
 
 MAX_BODY_BYTES = 64 << 20
 WATCH_AFTER_SECONDS = 0.02  # a quicker request is spared the task that watches for a disconnect
@@ -141,6 +138,10 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY), status, media_type="application/json")
 
 
+def event(value: Any) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(value)
+
+
 async def event_stream(events: AsyncGenerator[bytes, None], on_error: Callable[[Exception], bytes]) -> Response:
     """Server-sent events. An error before the first is raised here, to get a status; a later one ends the stream."""
     return _EventStream(await anext(events, b""), events, on_error)
@@ -161,8 +162,8 @@ class _EventStream(Response):
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
-            async for event in self._rest:
-                await send({"type": "http.response.body", "body": event, "more_body": True})
+            async for body in self._rest:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
         except Exception as error:
             last = self._on_error(error)
         finally:

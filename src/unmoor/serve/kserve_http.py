@@ -3,20 +3,20 @@
 import zlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
 from unmoor.errors import NotFoundError, RequestError
 from unmoor.serve import config
 from unmoor.serve.failures import UnsupportedError, failure_of
-from unmoor.serve.http import ERROR_HEADERS, ZLIB_WINDOWS, Route, event_stream, json_response, parse_object
+from unmoor.serve.http import ERROR_HEADERS, ZLIB_WINDOWS, Route, event, event_stream, json_response
+from unmoor.serve.json_input import parse_object
 from unmoor.serve.kserve_json import generation_reply, member, read_generation, read_inference
 from unmoor.serve.parameters import check_load_parameters
-from unmoor.serve.prompts import off_loop
+from unmoor.serve.prompts import off_loop, parse_off_loop
 from unmoor.serve.registry import Registry, Served
 
 JSON_LENGTH = "inference-header-content-length"
@@ -60,7 +60,9 @@ class KServeHttp:
             raise UnsupportedError(
                 f"Model {served.name!r} is decoupled; use generate, generate_stream or a gRPC stream."
             )
-        inference = await off_loop(_work(body), read_inference, signature, body, request.headers.get(JSON_LENGTH))
+        inference = await parse_off_loop(
+            body, partial(read_inference, signature, body, request.headers.get(JSON_LENGTH))
+        )
         content, tail = inference.reply(_heading(served, inference.id), await served.answer(inference.request))
         headers = {}
         if tail:
@@ -73,27 +75,30 @@ class KServeHttp:
 
     async def _generate(self, request: Request, body: bytes) -> Response:
         served = self._registry.get(*_named(request))
-        generation, request_id = await off_loop(_work(body), read_generation, served.tensor_model.signature, body)
-        reply = generation_reply(_heading(served, request_id), await served.answer(generation))
-        return Response(reply, media_type="application/json")
+        generation, request_id = await parse_off_loop(
+            body, partial(read_generation, served.tensor_model.signature, body)
+        )
+        return json_response(generation_reply(_heading(served, request_id), await served.answer(generation)))
 
     async def _generate_stream(self, request: Request, body: bytes) -> Response:
         served = self._registry.get(*_named(request))
-        generation, request_id = await off_loop(_work(body), read_generation, served.tensor_model.signature, body)
+        generation, request_id = await parse_off_loop(
+            body, partial(read_generation, served.tensor_model.signature, body)
+        )
         heading = _heading(served, request_id)
 
         async def events() -> AsyncGenerator[bytes, None]:
             async with aclosing(served.infer(generation)) as replies:
                 async for outputs, _ in replies:
                     if outputs:
-                        yield b"data: %b\n\n" % generation_reply(heading, outputs)
+                        yield event(generation_reply(heading, outputs))
 
         try:
-            return await event_stream(events(), lambda error: _error_event(failure_of(error).message))
+            return await event_stream(events(), lambda error: event({"error": failure_of(error).message}))
         except Exception as error:
             failure = failure_of(error)
             headers = ERROR_HEADERS.get(failure.status)
-            return Response(_error_event(failure.message), failure.status, headers, "text/event-stream")
+            return Response(event({"error": failure.message}), failure.status, headers, "text/event-stream")
 
     async def _live(self, request: Request, body: bytes) -> Response:
         return _verdict(self._registry.live, "A model's engine has failed.")
@@ -133,11 +138,6 @@ class KServeHttp:
         return Response(media_type="application/json")
 
 
-def _work(body: bytes) -> int:
-    """Parsing a byte takes a small part of the time that tokenizing a character does."""
-    return len(body) // 64
-
-
 def _named(request: Request) -> tuple[str, str]:
     return request.path_params.get("name", ""), request.path_params.get("version", "")
 
@@ -149,10 +149,6 @@ def _heading(served: Served, request_id: str) -> dict[str, Any]:
 def _verdict(good: bool, complaint: str) -> Response:
     """The protocol says no with a 4xx."""
     return Response(media_type="text/plain") if good else json_response({"error": complaint}, 400)
-
-
-def _error_event(message: str) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps({"error": message})
 
 
 @lru_cache(16)

@@ -55,7 +55,10 @@ class Inference:
 
 
 def member(parent: Any, key: str, kind: type[T], default: T | None = None) -> T:
-    value = parent.get(key, default) if type(parent) is dict else None
+    """A null counts as absent."""
+    value = None
+    if type(parent) is dict and (value := parent.get(key)) is None:
+        value = default
     if type(value) is not kind:
         raise RequestError(f"Expected an object in which {key!r} is {_KINDS[kind]}.", key)
     return value
@@ -111,7 +114,7 @@ def _bare_input(signature: Signature, body: bytes) -> Tensors:
 def read_generation(signature: Signature, body: bytes) -> tuple[TensorRequest, str]:
     """The request and its id. A key that names an input becomes that tensor, and any other key a parameter."""
     message = parse_object(body)
-    nested = {} if message.get("parameters") is None else member(message, "parameters", dict)
+    nested = member(message, "parameters", dict, {})
     message.pop("parameters", None)
     if twice := message.keys() & nested.keys():
         raise RequestError(f"{min(twice)!r} is given both in 'parameters' and beside it.", min(twice))
@@ -148,9 +151,9 @@ def _infer_shape(signature: Signature, spec: TensorSpec, count: int) -> list[int
     return shape
 
 
-def generation_reply(heading: dict[str, Any], outputs: Tensors) -> bytes:
+def generation_reply(heading: dict[str, Any], outputs: Tensors) -> dict[str, Any]:
     reply = heading.copy()
     for name, array in outputs.items():
         items = to_json(name, array)
         reply[name] = items[0] if len(items) == 1 else items
-    return orjson.dumps(reply)
+    return reply

@@ -65,7 +65,7 @@ def _model_samples(served: Served) -> Iterator[tuple[Family, str]]:
             ),
         ]
         histograms += [
-            ("vllm:time_to_first_token_seconds", "Time to the first reply", counts.first_response, 1),
+            ("vllm:time_to_first_token_seconds", "Time to the first token", counts.first_token, 1),
             ("vllm:e2e_request_latency_seconds", "Time from arrival to answer", counts.latency, 1),
         ]
     model, version = f'model="{served.name.translate(_LABEL_ESCAPES)}"', f'version="{served.version}"'

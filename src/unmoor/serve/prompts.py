@@ -23,6 +23,11 @@ async def off_loop(size: int, function: Callable[[*Arguments], T], *arguments: *
     return function(*arguments) if size <= INLINE_SIZE else await asyncio.to_thread(function, *arguments)
 
 
+async def parse_off_loop(body: bytes, parse: Callable[[], T]) -> T:
+    """Parsing a byte takes a small part of the time that tokenizing a character does."""
+    return await off_loop(len(body) // 64, parse)
+
+
 def check_length(model: "Model", characters: int) -> None:
     """Refuses a text that cannot fit the context, before time and memory go into tokenizing it."""
     if characters > (context := model.context_length) * MAX_CHARACTERS_PER_TOKEN:
@@ -37,11 +42,8 @@ async def encode_prompts(model: "Model", texts: Sequence[str], add_special_token
     return await off_loop(sum(map(len, texts)), lambda: [encode(text, add_special_tokens) for text in texts])
 
 
-async def embedding_prompts(model: "Model", texts: Sequence[str]) -> list[list[int]]:
-    if kept_tokens := model.pooling.max_tokens:  # this model reads only the start of a long text
-        texts = [text[: kept_tokens * MAX_CHARACTERS_PER_TOKEN] for text in texts]
-    check_length(model, max(map(len, texts), default=0))
-    return await off_loop(sum(map(len, texts)), model.embedding_prompts, texts)
+async def embedding_prompts(model: "Model", inputs: Sequence[str | list[int]]) -> list[list[int]]:
+    return await off_loop(sum(map(len, inputs)), model.embedding_prompts, inputs)
 
 
 async def open_stream(

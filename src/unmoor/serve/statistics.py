@@ -39,7 +39,7 @@ class Statistics:
         self.success, self.fail, self.queue, self.compute = Duration(), Duration(), Duration(), Duration()
         self.batches: defaultdict[int, Duration] = defaultdict(Duration)
         self.failures: Counter[str] = Counter()
-        self.first_response, self.latency = Histogram(), Histogram()
+        self.first_response, self.first_token, self.latency = Histogram(), Histogram(), Histogram()
         self.rows = 0
         self.last_inference_ms = 0
         self.queued = 0
@@ -74,13 +74,13 @@ class Statistics:
 class Trace:
     """Follows one request, as a context manager. How it exits decides whether the request succeeded."""
 
-    __slots__ = ("_arrived", "_batch_rows", "_queued", "_responded", "_rows", "_started", "_statistics")
+    __slots__ = ("_arrived", "_batch_rows", "_queued", "_responded", "_rows", "_spoke", "_started", "_statistics")
 
     def __init__(self, statistics: Statistics, rows: int) -> None:
         self._statistics = statistics
         self._rows = self._batch_rows = rows
         self._arrived = self._started = time.monotonic_ns()
-        self._queued = self._responded = False
+        self._queued = self._responded = self._spoke = False
 
     def enqueue(self) -> None:
         """The request waits for its model."""
@@ -96,6 +96,11 @@ class Trace:
         if not self._responded:
             self._responded = True
             self._statistics.first_response.add(time.monotonic_ns() - self._arrived)
+
+    def note_first_token(self, monotonic_ns: int) -> None:
+        if not self._spoke:
+            self._spoke = True
+            self._statistics.first_token.add(monotonic_ns - self._arrived)
 
     def __enter__(self) -> Self:
         self._statistics.in_flight += 1

@@ -55,6 +55,7 @@ class Signature:
     outputs: Sequence[TensorSpec]
     max_batch_size: int = 0  # above 0, every tensor has a leading batch dimension
     decoupled: bool = False  # a request may get any number of replies
+    context_length: int | None = None  # of a language model
 
     @cached_property
     def input_specs(self) -> dict[str, TensorSpec]:

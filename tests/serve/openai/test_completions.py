@@ -201,3 +201,26 @@ def test_nemo_s_trailing_slash_brings_nemo_s_defaults(post):
     assert nemo["choices"][0]["text"].startswith(plain["choices"][0]["text"][:-1])
     chat = post("chat/completions/", messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
     assert chat["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_prompt_logprobs_are_the_references_and_leave_logprobs_alone(client):
+    logits = reference_logits(GRAPH, IDS)
+    wanted = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    for echo in (False, True):
+        body = {"model": "tiny", "prompt": PROMPT, "max_tokens": 1, "n": 2, "logprobs": 1, "echo": echo}
+        for choice in client.post("completions", cast_to=object, body=body | {"prompt_logprobs": 3})["choices"]:
+            first, *scores = choice["prompt_logprobs"]
+            assert first is None
+            for token, row, score in zip(IDS[1:], wanted[:-1], scores, strict=True):
+                assert set(map(int, score)) == {token, *np.argsort(-row)[:3]}
+                assert score[str(token)]["logprob"] == pytest.approx(row[token], abs=1e-4)
+            assert len(choice["logprobs"]["tokens"]) == 1 + echo * len(IDS)
+            assert all(len(top or ()) <= 2 for top in choice["logprobs"]["top_logprobs"])
+    body = {"model": "tiny", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "prompt_logprobs": 0}
+    chat = client.post("chat/completions", cast_to=object, body=body)
+    assert len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"]
+
+
+def test_a_seed_of_minus_one_is_none_and_an_empty_stop_is_left_out(complete):
+    assert len({complete(seed=-1).choices[0].text for _ in range(3)}) > 1
+    assert {complete(stop=stop).choices[0].text for stop in ("", [""], [])} == {complete().choices[0].text}

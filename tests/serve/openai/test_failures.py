@@ -5,7 +5,9 @@ import httpx2
 import openai
 import pytest
 
+from tests.serve.clients import request, scrape
 from tests.serve.openai.serving import SPEC, Puppet, eventually, serving, tiny_model
+from unmoor.serve.dialects import tensor_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -30,6 +32,7 @@ REFUSED = {
         ({"n": 0}, "n"),
         ({"logprobs": 21}, "logprobs"),
         ({"logit_bias": {"9999": 1}}, "logit_bias"),
+        ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
         ({"best_of": 2}, "best_of"),
         ({"suffix": "end"}, "suffix"),
         ({"use_beam_search": True}, "use_beam_search"),
@@ -77,6 +80,36 @@ def test_a_bad_request_is_refused_by_name(client, path, fields, name):
 def test_nulls_and_features_that_are_switched_off_are_accepted(client):
     fields = {"top_p": None, "suffix": "", "tools": None, "use_beam_search": False, "length_penalty": 1.0}
     assert client.completions.create(model="tiny", prompt="a", extra_body=fields).choices
+
+
+def test_a_call_in_the_history_may_have_nulls(client):
+    call = {"id": None, "type": "function", "function": {"name": "f", "arguments": None}}
+    messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "1"}]
+    assert client.chat.completions.create(model="tiny", messages=messages, max_tokens=1).choices
+
+
+def test_models_unload_and_load_by_tritons_spellings(serve):
+    url = f"http://127.0.0.1:{serve({'m': lambda: tensor_model(tiny_model())}, api_key='k').ports.http}/v1/models"
+    assert httpx2.post(f"{url}/m/unload").status_code == 401
+    with httpx2.Client(headers={"authorization": "Bearer k"}) as http:
+        assert http.post(f"{url}/m/unload").json() == {"status": "success", "model": "m"}
+        assert http.get(url).json()["data"] == []
+        assert [http.post(f"{url}/m/load").json()] == http.get(url).json()["data"]
+        assert http.post(f"{url}/other/load").status_code == 404
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v2/models/m/generate"])
+def test_an_unstreamed_request_is_timed_to_its_first_token(serve, route):
+    puppet = Puppet()
+    puppet.say("", then=70, pause=0.01)
+    ports = serve({"m": tensor_model(tiny_model(puppet))}).ports
+    body = {"prompt" if "v1" in route else "text_input": "a", "max_tokens": 11}
+    assert request(ports, "POST", route, json=body).is_success
+    first, whole = (
+        scrape(ports)[f'vllm:{name}_seconds_sum{{model="m",version="1"}}']
+        for name in ("time_to_first_token", "e2e_request_latency")
+    )
+    assert 0.01 <= first <= whole - 10 * 0.01
 
 
 def test_broken_json_is_a_400(client):

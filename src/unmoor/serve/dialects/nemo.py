@@ -12,6 +12,7 @@ from unmoor.errors import RequestError
 from unmoor.serve.dialects.table import Dialect, Input, Values, decode_texts, padded
 from unmoor.serve.json_input import parse_json
 from unmoor.serve.prompts import check_length, off_loop
+from unmoor.serve.sampling import token_text
 from unmoor.serve.tensors import Replies, TensorRequest, Tensors, TensorSpec, strings
 
 DEFAULT_MAX_TOKENS = 256
@@ -71,7 +72,7 @@ class Nemo(Dialect):
         prepared = await off_loop(sum(map(len, texts)), lambda: list(map(self._prompt, texts, rows)))
         prompts, sentences = [ids for ids, _ in prepared], [echo for _, echo in prepared]
         scores: list[list[TokenScore]] = [[] for _ in prompts]
-        async with aclosing(self.pieces(prompts, settings, self.signature.decoupled)) as pieces:
+        async with aclosing(self.pieces(request, prompts, settings, self.signature.decoupled)) as pieces:
             async for row, _, piece, last in pieces:
                 sentences[row] += piece.text  # a stream repeats all the text so far
                 scores[row] += [*(piece.prompt_logprobs or ())[1:], *(piece.logprobs or ())]
@@ -109,6 +110,9 @@ class Nemo(Dialect):
         if any(values.get("compute_logprob") for values in rows):
             reply["log_probs"] = padded([[score.logprob or 0.0 for score in row] for row in scores])
         if any(values.get("n_top_logprobs") for values in rows):
-            tops = [[{self.token_text(token): value for token, value in score.top} for score in row] for row in scores]
+            tokenizer = self.model.tokenizer
+            tops = [
+                [{token_text(token, tokenizer): value for token, value in score.top} for score in row] for row in scores
+            ]
             reply["top_logprobs"] = np.array([[orjson.dumps(row)] for row in tops], object)
         return reply

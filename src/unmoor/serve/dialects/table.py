@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from unmoor.engine.request import Output, Settings
 from unmoor.errors import RequestError
 from unmoor.serve.prompts import open_stream
-from unmoor.serve.tensors import Array, Signature, TensorModel, Tensors, TensorSpec
+from unmoor.serve.tensors import Array, Signature, TensorModel, TensorRequest, Tensors, TensorSpec
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -39,7 +39,7 @@ class Dialect(TensorModel):
     model: "Model"
 
     def __init__(self, model: "Model", signature: Signature) -> None:
-        self.model, self.signature = model, signature
+        self.model, self.signature = model, replace(signature, context_length=model.context_length)
         self._table = {row.name: row for row in self.inputs}
 
     @classmethod
@@ -90,7 +90,7 @@ class Dialect(TensorModel):
             raise RequestError("Input 'stream' needs a decoupled model, and this one is not configured so.", "stream")
 
     async def pieces(
-        self, prompts: Sequence[Sequence[int]], settings: Sequence[Settings], incremental: bool
+        self, request: TensorRequest, prompts: Sequence[Sequence[int]], settings: Sequence[Settings], incremental: bool
     ) -> AsyncGenerator[tuple[int, int, Output, bool], None]:
         """Each piece, after its prompt's and its sample's numbers, and before whether it is the last of all."""
         with ExitStack() as stack:
@@ -103,11 +103,10 @@ class Dialect(TensorModel):
             unfinished = sum(each.n for each in settings)
             for first, samples, stream in streams:
                 async for piece in stream:
+                    if request.trace:
+                        request.trace.note_first_token(stream.first_token_ns)
                     unfinished -= piece.finish_reason is not None
                     yield first + piece.index // samples, piece.index % samples, piece, not unfinished
-
-    def token_text(self, token_id: int) -> str:
-        return self.model.tokenizer.token_bytes(token_id).decode(errors="replace")
 
 
 def refuse_unless(name: str, value: Any, harmless: Collection[Any]) -> None:

@@ -69,7 +69,7 @@ class TensorRtLlm(Dialect):
         prompts = await encode_prompts(self.model, [row["text_input"] for row in rows])
         totals = np.zeros((len(rows), settings[0].n), np.float32)
         whole = {}
-        async with aclosing(self.pieces(prompts, settings, stream)) as pieces:
+        async with aclosing(self.pieces(request, prompts, settings, stream)) as pieces:
             async for row, sample, piece, last in pieces:
                 if piece.logprobs:
                     totals[row, sample] += sum(logprobs_of(piece))

@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import orjson
 
-from unmoor.engine.request import Output, TokenScore
+from unmoor.engine.request import Output
 from unmoor.errors import RequestError
-from unmoor.serve.dialects.sampling_params import KEYS, read_sampling_params
 from unmoor.serve.dialects.table import Dialect, Input, Values, logprobs_of, refuse_unless
-from unmoor.serve.json_input import parse_object
+from unmoor.serve.json_input import parse_json, parse_object
 from unmoor.serve.prompts import embedding_prompts, encode_prompts
+from unmoor.serve.sampling import SamplingFields, ranked_scores, read_fields, read_grammar, read_settings
 from unmoor.serve.tensors import Replies, TensorRequest, Tensors, TensorSpec, strings
 
+DEFAULT_MAX_TOKENS = 16
+# A gRPC parameter is a scalar, so these may arrive as JSON in a string.
+_COMPOUND = ("bad_words", "stop_token_ids", "logit_bias", "guided_decoding", "structured_outputs")
 _ON_REQUEST = (
     TensorSpec("finish_reason", "BYTES", (-1,)),
     TensorSpec("cumulative_logprob", "FP32", (-1,)),
@@ -23,6 +25,10 @@ _ON_REQUEST = (
     TensorSpec("num_input_tokens", "UINT32", (1,)),
     TensorSpec("num_output_tokens", "UINT32", (-1,)),
 )
+
+
+class _SamplingParams(SamplingFields):
+    logprobs: int | None = None
 
 
 class Vllm(Dialect):
@@ -49,17 +55,18 @@ class Vllm(Dialect):
         self.check_streaming(stream := values.get("stream", False))
         if stream and values.get("exclude_input_in_output") is False:
             raise RequestError("A stream cannot repeat the prompt; set 'exclude_input_in_output' to true.", "stream")
-        settings, kept_tokens = read_sampling_params(_sampling_params(values, request.parameters))
-        if settings.logprobs is None and ("logprobs" in wanted or "cumulative_logprob" in wanted):
-            settings = replace(settings, logprobs=0)
+        fields = _sampling_params(values, request.parameters)
+        if fields.logprobs is None and ("logprobs" in wanted or "cumulative_logprob" in wanted):
+            fields.logprobs = 0
+        settings = read_settings(fields, grammar=read_grammar(fields), logprobs=fields.logprobs)
         [prompt] = await encode_prompts(self.model, [values["text_input"]])
-        prompt = prompt[-kept_tokens:] if kept_tokens else prompt
+        prompt = prompt[-(fields.truncate_prompt_tokens or 0) :]
         echo = "" if stream or values.get("exclude_input_in_output") else values["text_input"]
 
         # A reply has an element for every sample; one that has nothing new to say gets `silence`.
         silence = Output(0, "", [], None, None, prompt, 0)
         news, reasons, totals = [silence] * settings.n, ["None"] * settings.n, [0.0] * settings.n
-        async with aclosing(self.pieces([prompt], [settings], stream)) as pieces:
+        async with aclosing(self.pieces(request, [prompt], [settings], stream)) as pieces:
             async for _, sample, piece, last in pieces:
                 news[sample] = piece
                 if wanted:
@@ -79,17 +86,11 @@ class Vllm(Dialect):
             case "cumulative_logprob":
                 return np.array(totals, np.float32)
             case "logprobs":
-                return np.array([orjson.dumps([*map(self._scores, new.logprobs or ())]) for new in news], object)
+                scores = [[ranked_scores(score, self.model.tokenizer) for score in new.logprobs or ()] for new in news]
+                return np.array([*map(orjson.dumps, scores)], object)
             case "num_input_tokens":
                 return np.array([len(news[0].prompt_token_ids)], np.uint32)
         return np.array([len(new.token_ids) for new in news], np.uint32)
-
-    def _scores(self, score: TokenScore) -> dict[str, Any]:
-        ranks = {token_id: rank for rank, (token_id, _) in enumerate(score.top, 1)}
-        return {
-            str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": self.token_text(token)}
-            for token, logprob in [(score.token_id, score.logprob), *score.top]
-        }
 
     async def _embed(self, text: str, wanted: list[str]) -> Tensors:
         request = parse_object(text.encode(), "Input 'embedding_request'")
@@ -105,8 +106,12 @@ class Vllm(Dialect):
         return {"text_output": np.array([orjson.dumps(embedding.tolist())], object), **reply}
 
 
-def _sampling_params(values: Values, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not values.get("sampling_parameters"):
-        return {key: value for key, value in parameters.items() if key != "id"}  # the generate routes add that one
-    given = parse_object(values["sampling_parameters"].encode(), "Input 'sampling_parameters'")
-    return {key: value for key, value in parameters.items() if key in KEYS} | given
+def _sampling_params(values: Values, parameters: Mapping[str, Any]) -> _SamplingParams:
+    sent: dict[str, Any] = {"max_tokens": DEFAULT_MAX_TOKENS, **parameters}  # a null then means no limit
+    sent.pop("id", None)  # the generate routes add that one
+    if text := values.get("sampling_parameters"):
+        sent |= parse_object(text.encode(), "Input 'sampling_parameters'")
+    for key in _COMPOUND:
+        if type(sent.get(key)) is str:
+            sent[key] = parse_json(sent[key].encode(), f"`{key}`")
+    return read_fields(sent, _SamplingParams)

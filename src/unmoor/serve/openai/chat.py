@@ -8,11 +8,12 @@ import orjson
 
 from unmoor.engine.request import Output
 from unmoor.errors import RequestError
+from unmoor.serve.json_input import Object
 from unmoor.serve.openai.conversation import read_messages, read_tool_choice
-from unmoor.serve.openai.fields import ChatFields, Object
+from unmoor.serve.openai.fields import ChatFields
 from unmoor.serve.openai.generation import LEAST_LOGPROB, Generation
-from unmoor.serve.openai.settings import read_grammar, read_settings
 from unmoor.serve.prompts import check_length
+from unmoor.serve.sampling import read_grammar, read_settings
 from unmoor.text.tools import HERMES, CallPiece, CallReader, call_format, call_grammar, spell_out_tools
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class ChatCompletion(Generation):
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         limit = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
         decided: Object = {"max_tokens": limit, "logprobs": fields.top_logprobs if fields.logprobs else None}
+        decided["prompt_logprobs"] = fields.prompt_logprobs
         self._streaming = fields.stream
         self._readers: defaultdict[int, CallReader] | None = None
 
@@ -78,6 +80,9 @@ class ChatCompletion(Generation):
             ]
             choice["logprobs"] = {"content": scores}
         return choice
+
+    def reply(self, outputs: list[Output]) -> Object:
+        return super().reply(outputs) | self.prompt_scores(outputs[0])
 
     def _tool_call(self, piece: CallPiece) -> Object:
         call: Object = {"index": piece.index} if self._streaming else {}

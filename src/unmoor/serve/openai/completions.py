@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from unmoor.engine.request import Output, TokenScore
-from unmoor.serve.openai.fields import CompletionFields, Object, as_prompts
+from unmoor.serve.json_input import Object
+from unmoor.serve.openai.fields import CompletionFields, as_prompts
 from unmoor.serve.openai.generation import LEAST_LOGPROB, Generation
-from unmoor.serve.openai.settings import read_grammar, read_settings
 from unmoor.serve.prompts import check_length
+from unmoor.serve.sampling import read_grammar, read_settings
 from unmoor.text.decoding import TextStream
 
 if TYPE_CHECKING:
@@ -21,12 +22,13 @@ class TextCompletion(Generation):
     reply_object = event_object = "text_completion"
 
     def __init__(self, model: "Model", fields: CompletionFields) -> None:
+        listed = [fields.prompt_logprobs, fields.logprobs if fields.echo else None]
         settings = read_settings(
             fields,
             max_tokens=DEFAULT_MAX_TOKENS if fields.max_tokens is None else fields.max_tokens,
             grammar=read_grammar(fields),
             logprobs=fields.logprobs,
-            prompt_logprobs=fields.logprobs if fields.echo else None,
+            prompt_logprobs=max((count for count in listed if count is not None), default=None),
         )
         given = as_prompts(fields.prompt, "prompt")
         check_length(model, max(map(len, given)))
@@ -42,9 +44,9 @@ class TextCompletion(Generation):
 
     def choice(self, output: Output, first: bool) -> Object:
         echoed = self._echoed(output) if first and self._echo else ""
-        choice = self.text_choice(echoed + output.text)
+        choice = self.text_choice(echoed + output.text) | self.prompt_scores(output)
         if self.settings.logprobs is not None:
-            earlier, new = output.prompt_logprobs or [], output.logprobs or []
+            earlier, new = (self._echo and output.prompt_logprobs) or [], output.logprobs or []
             offsets = []
             if first:
                 skip = self.settings.skip_special_tokens
@@ -71,7 +73,7 @@ class TextCompletion(Generation):
         if score.logprob is None:
             return None
         top: dict[str, float] = {}
-        for token_id, logprob in (*score.top, (score.token_id, score.logprob)):
+        for token_id, logprob in (*score.top[: self.settings.logprobs], (score.token_id, score.logprob)):
             top.setdefault(self.token_name(token_id), max(logprob, LEAST_LOGPROB))  # two tokens can share a spelling
         return top
 

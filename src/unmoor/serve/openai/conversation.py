@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from unmoor.errors import RequestError
-from unmoor.serve.http import parse_object
-from unmoor.serve.openai.fields import ChatFields, ContentPart, Message, Object, ToolCall, convert
+from unmoor.serve.json_input import Object, convert, parse_object
+from unmoor.serve.openai.fields import ChatFields, ContentPart, Message, ToolCall
 from unmoor.text.tools import FUNCTION_NAME, ToolChoice
 
 
@@ -57,7 +57,7 @@ def _call(call: ToolCall, path: str) -> Object:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
         arguments = parse_object(arguments.encode(), f"The text of the arguments in `{path}`")
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+    return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
 
 def read_tool_choice(fields: ChatFields) -> tuple[ToolChoice, list[Object]]:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from unmoor.errors import RequestError
 from unmoor.serve.http import json_response
 from unmoor.serve.openai.fields import EmbeddingFields, as_prompts
-from unmoor.serve.prompts import off_loop
+from unmoor.serve.prompts import embedding_prompts
 from unmoor.serve.registry import Served
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ async def embed(served: Served, model: "Model", fields: EmbeddingFields) -> Resp
         raise RequestError(f"This model's embeddings have {size} `dimensions`, and cannot be shortened.", "dimensions")
     inputs = as_prompts(fields.input, "input")
     with served.track(len(inputs)) as trace:
-        prompts = await off_loop(sum(map(len, inputs)), model.embedding_prompts, inputs)
+        prompts = await embedding_prompts(model, inputs)
         vectors = await model.aembed(prompts, normalize=fields.normalize)
         trace.respond()
     packed = fields.encoding_format == "base64"

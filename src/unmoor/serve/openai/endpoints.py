@@ -10,6 +10,7 @@ from starlette.responses import Response
 from unmoor.errors import RequestError
 from unmoor.serve.failures import UnavailableError
 from unmoor.serve.http import Route, json_response
+from unmoor.serve.json_input import Object, parse_object
 from unmoor.serve.openai.chat import ChatCompletion
 from unmoor.serve.openai.completions import TextCompletion
 from unmoor.serve.openai.embeddings import embed
@@ -19,12 +20,11 @@ from unmoor.serve.openai.fields import (
     CompletionFields,
     EmbeddingFields,
     GenerationFields,
-    Object,
-    read_fields,
 )
 from unmoor.serve.openai.generation import Generation
-from unmoor.serve.prompts import off_loop
+from unmoor.serve.prompts import off_loop, parse_off_loop
 from unmoor.serve.registry import Registry, Served
+from unmoor.serve.sampling import read_fields
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -47,6 +47,8 @@ def routes(registry: Registry) -> list[Route]:
         route("POST", "/v1/chat/completions/", chat),
         route("GET", "/v1/models", partial(_list_models, registry)),
         route("GET", "/v1/models/{name:path}", partial(_describe_model, registry)),
+        route("POST", "/v1/models/{name:path}/load", partial(_load, registry), "control"),
+        route("POST", "/v1/models/{name:path}/unload", partial(_unload, registry), "control"),
         route("GET", "/v1/triton_health", partial(health, "Triton server is reachable and ready"), "nothing"),
         *(route("GET", path, partial(health, "ok"), "nothing") for path in ("/health", "/health/ready", "/v1/health")),
     ]
@@ -71,7 +73,7 @@ def _find(registry: Registry, name: str | None) -> tuple[Served, "Model"]:
 async def _generate(
     registry: Registry, kind: type[F], prepare: Callable[["Model", F], Generation], request: Request, body: bytes
 ) -> Response:
-    fields = read_fields(body, kind)
+    fields = await parse_off_loop(body, lambda: read_fields(parse_object(body), kind))
     if request.scope["path"].endswith("/"):  # NeMo's spelling brings NeMo's defaults, where a top_p of 0 is off
         fields.top_p = fields.top_p or None
         fields.max_tokens = NEMO_MAX_TOKENS if fields.max_tokens is None else fields.max_tokens
@@ -81,7 +83,7 @@ async def _generate(
 
 
 async def _embed(registry: Registry, request: Request, body: bytes) -> Response:
-    fields = read_fields(body, EmbeddingFields)
+    fields = await parse_off_loop(body, lambda: read_fields(parse_object(body), EmbeddingFields))
     return await embed(*_find(registry, fields.model), fields)
 
 
@@ -93,13 +95,24 @@ async def _describe_model(registry: Registry, request: Request, body: bytes) -> 
     return json_response(_card(*_find(registry, request.path_params["name"])))
 
 
-def _card(served: Served, model: "Model") -> Object:
+async def _load(registry: Registry, request: Request, body: bytes) -> Response:
+    await registry.load(name := request.path_params["name"])
+    served = registry.get(name)
+    return json_response(_card(served, served.model))
+
+
+async def _unload(registry: Registry, request: Request, body: bytes) -> Response:
+    await registry.unload(name := request.path_params["name"])
+    return json_response({"status": "success", "model": name})
+
+
+def _card(served: Served, model: "Model | None") -> Object:
     return {
         "id": served.name,
         "object": "model",
         "created": int(served.loaded_at),
         "owned_by": "unmoor",
-        "max_model_len": model.context_length,
+        "max_model_len": model and model.context_length,
     }
 
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import orjson
-
 from unmoor.errors import RequestError
 from unmoor.serve.failures import failure_of
+from unmoor.serve.http import event
 
 _CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 
@@ -18,4 +17,4 @@ def error_body(error: Exception, status: int) -> dict[str, Any]:
 
 def error_event(error: Exception) -> bytes:
     """Ends a stream whose status has already been sent. OpenAI's clients raise on it."""
-    return b"data: %b\n\n" % orjson.dumps(error_body(error, failure_of(error).status))
+    return event(error_body(error, failure_of(error).status))

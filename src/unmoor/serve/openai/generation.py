@@ -10,11 +10,14 @@ import orjson
 from starlette.responses import Response
 
 from unmoor.engine.request import Output, Settings
-from unmoor.serve.http import event_stream, json_response
+from unmoor.errors import RequestError
+from unmoor.serve.http import event, event_stream, json_response
+from unmoor.serve.json_input import Object
 from unmoor.serve.openai.errors import error_event
-from unmoor.serve.openai.fields import GenerationFields, Object
+from unmoor.serve.openai.fields import GenerationFields
 from unmoor.serve.prompts import off_loop, open_stream
 from unmoor.serve.registry import Served
+from unmoor.serve.sampling import ranked_scores
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -31,6 +34,8 @@ class Generation(ABC):
     event_object: ClassVar[str]
 
     def __init__(self, model: "Model", fields: GenerationFields, prompts: list[list[int]], settings: Settings) -> None:
+        if fields.stream and fields.prompt_logprobs is not None:
+            raise RequestError("`prompt_logprobs` is not streamed; leave out `stream`.", "prompt_logprobs")
         self.model, self.settings = model, settings
         self._fields = fields
         self._prompts = [prompt[-(fields.truncate_prompt_tokens or 0) :] for prompt in prompts]
@@ -44,6 +49,18 @@ class Generation(ABC):
     @abstractmethod
     def text_choice(self, text: str) -> Object | None:
         """The same for a piece that is neither first nor last, or None if more than its text would be sent."""
+
+    def reply(self, outputs: list[Output]) -> Object:
+        """All that an unstreamed reply holds besides its head."""
+        choices = [self._count_and_write(output, first=True) for output in outputs]
+        return {"choices": choices, "usage": self._usage()}
+
+    def prompt_scores(self, output: Output) -> Object:
+        """The field `prompt_logprobs`, if it was asked for."""
+        if (count := self._fields.prompt_logprobs) is None:
+            return {}
+        scores = (output.prompt_logprobs or [])[1:]
+        return {"prompt_logprobs": [None, *(ranked_scores(score, self.model.tokenizer, count) for score in scores)]}
 
     def token_name(self, token_id: int) -> str:
         if self._fields.return_tokens_as_token_ids:
@@ -67,12 +84,8 @@ class Generation(ABC):
             with await open_stream(self.model, self._prompts, self.settings, incremental=False) as stream:
                 outputs = sorted([output async for output in stream], key=lambda output: output.index)
             trace.respond()
-            scores = sum(len(output.logprobs or ()) + len(output.prompt_logprobs or ()) for output in outputs)
-            return await off_loop(scores * (1 + (self.settings.logprobs or 0)), self._whole, head, outputs)
-
-    def _whole(self, head: Object, outputs: list[Output]) -> Response:
-        choices = [self._count_and_write(output, first=True) for output in outputs]
-        return json_response({**head, "choices": choices, "usage": self._usage()})
+            trace.note_first_token(stream.first_token_ns)
+            return await off_loop(sum(map(_score_count, outputs)), lambda: json_response(head | self.reply(outputs)))
 
     async def _events(self, served: Served, head: Object) -> AsyncGenerator[bytes, None]:
         options = self._fields.stream_options
@@ -94,16 +107,17 @@ class Generation(ABC):
                     continue
                 if first := piece.index not in frames:
                     trace.respond()
+                    trace.note_first_token(stream.first_token_ns)
                     frames[piece.index] = self._frame(head, piece.index)
-                event = {**head, "choices": [self._count_and_write(piece, first)]}
+                chunk = {**head, "choices": [await off_loop(_score_count(piece), self._count_and_write, piece, first)]}
                 if options.continuous_usage_stats:
-                    event["usage"] = self._usage()
+                    chunk["usage"] = self._usage()
                 if unfinished := unfinished - (piece.finish_reason is not None):
-                    yield _event(event)
+                    yield event(chunk)
                 else:
-                    ending = _event(event)  # sent with the rest, once the request has been counted as a success
+                    ending = event(chunk)  # sent with the rest, once the request has been counted as a success
         if options.include_usage:
-            ending += _event({**head, "choices": [], "usage": self._usage()})
+            ending += event({**head, "choices": [], "usage": self._usage()})
         yield ending + b"data: [DONE]\n\n"
 
     def _frame(self, head: Object, index: int) -> tuple[bytes, bytes] | None:
@@ -111,8 +125,8 @@ class Generation(ABC):
         extras = fields.return_token_ids or fields.stream_options.continuous_usage_stats
         if choice is None or extras or self.settings.logprobs is not None:
             return None
-        event = _event({**head, "choices": [{"index": index, "finish_reason": None, "logprobs": None, **choice}]})
-        before, _, after = event.rpartition(orjson.dumps(_BLANK))
+        sample = event({**head, "choices": [{"index": index, "finish_reason": None, "logprobs": None, **choice}]})
+        before, _, after = sample.rpartition(orjson.dumps(_BLANK))
         return before, after
 
     def _count_and_write(self, output: Output, first: bool) -> Object:
@@ -133,5 +147,7 @@ class Generation(ABC):
         }
 
 
-def _event(value: Object) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(value)
+def _score_count(output: Output) -> int:
+    return sum(
+        len(scores) * (1 + len(scores[-1].top)) for scores in (output.logprobs, output.prompt_logprobs) if scores
+    )
