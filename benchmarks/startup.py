@@ -29,7 +29,7 @@ class Start:
 
 
 def generate_one_token(model: Model, width: str, environment: dict[str, str]) -> Start:
-    command = [str(UNMOOR), "generate", f"hf:{model.hub_id}", *quantize_flags(width), "--prompt", PROMPT]
+    command = [str(UNMOOR), "generate", model.source, *quantize_flags(width), "--prompt", PROMPT]
     command += ["--max-tokens", "1", "--temperature", "0"]
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
@@ -47,7 +47,7 @@ def generate_one_token(model: Model, width: str, environment: dict[str, str]) ->
 
 def idle_server(model: Model, width: str, environment: dict[str, str]) -> tuple[float, float, int]:
     """Seconds until a server's first token; then, once it is idle, the percent of a core and the bytes that it uses."""
-    command, port = serve_command(f"hf:{model.hub_id}", width)
+    command, port = serve_command(model.source, width)
     started = time.perf_counter()
     with server(command, port, "/v2/health/ready", environment) as process_id:
         (completion,) = run_over_http(port, [[Request(PROMPT, [], output_tokens=8, temperature=0)]])

@@ -10,17 +10,17 @@ import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from benchmarks.serving import report
-from benchmarks.serving.chart import chart
-from benchmarks.serving.engines import ENGINES, Engine, Unmoor
+from benchmarks.serving.engines import ENGINES, ENGINES_BY_ISA, Engine, Unmoor
 from benchmarks.serving.load import summarize
 from benchmarks.serving.models import SHORT_NAMES, WEIGHT_BITS, Model
-from benchmarks.serving.results import Limits, Measurement, Row, make_rows
+from benchmarks.serving.results import Limits, Measurement, Record, make_rows
 from benchmarks.serving.workloads import DEFAULT_WORKLOADS, WORKLOADS, Prompter, Workload
 
 
@@ -41,6 +41,12 @@ def parse_arguments() -> argparse.Namespace:
     add_list("--widths", list(WEIGHT_BITS), "weight widths", WEIGHT_BITS)
     add_list("--workloads", DEFAULT_WORKLOADS, "see below", WORKLOADS)
     add_list("--engines", list(ENGINES), "engines to run", ENGINES)
+    parser.add_argument(
+        "--isa",
+        default="native",
+        choices=ENGINES_BY_ISA,
+        help="avx2 holds Unmoor and llama.cpp to AVX2, with no OpenVINO",
+    )
     parser.add_argument("--repeats", type=int, default=1, help="turns for each engine; the median counts (default: 1)")
     parser.add_argument("--out", type=Path, default=Path("build/serving"), help="writes OUT.json, OUT.md and OUT.svg")
     arguments = parser.parse_args()
@@ -48,7 +54,23 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--text: there is no file {arguments.text}")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
+    arguments.engines = [engine for engine in ENGINES_BY_ISA[arguments.isa] if engine.name in arguments.engines]
+    if not arguments.engines:
+        parser.error(f"none of these engines runs with --isa {arguments.isa}")
     return arguments
+
+
+def describe_command(arguments: argparse.Namespace) -> str:
+    """The command that repeats this run, without this machine's folders."""
+    words = ["--text", arguments.text.name, "--models", *arguments.models, "--widths", *arguments.widths]
+    words += ["--workloads", *arguments.workloads]
+    if arguments.engines != ENGINES_BY_ISA[arguments.isa]:
+        words += ["--engines", *(engine.name for engine in arguments.engines)]
+    if arguments.isa != "native":
+        words += ["--isa", arguments.isa]
+    if arguments.repeats > 1:
+        words += ["--repeats", str(arguments.repeats)]
+    return f"`python -m benchmarks.serving {shlex.join(words)}`"
 
 
 def take_turn(
@@ -75,49 +97,63 @@ def measure_limits() -> Limits:
     # Imported here because it brings in Unmoor's kernels, which a run of the peers alone does not need.
     from benchmarks.limits import measure
 
-    return measure()
+    return asdict(measure())
+
+
+@contextmanager
+def noting_failure(engine: Engine, failed: list[str]) -> Iterator[None]:
+    """A peer that cannot convert or run a model is shown as failed, and the run goes on."""
+    try:
+        yield
+    except SystemExit as failure:
+        if engine.name == Unmoor.name:
+            raise
+        print(f"{engine.name} failed: {failure}", file=sys.stderr)
+        failed.append(engine.name)
+
+
+def compare(
+    model: Model, width: str, prompter: Prompter, workloads: list[Workload], arguments: argparse.Namespace
+) -> Record:
+    failed: list[str] = []
+    for engine in arguments.engines:
+        with noting_failure(engine, failed):
+            engine.prepare(model, width)
+    # A machine's speed drifts, so its limits are taken afresh and the engines take turns within each repeat.
+    limits = measure_limits() if Unmoor() in arguments.engines else None
+    measurements: list[Measurement] = []
+    for repeat, engine in product(range(arguments.repeats), arguments.engines):
+        if engine.name not in failed:
+            with noting_failure(engine, failed):
+                for measurement in take_turn(engine, model, width, prompter, workloads, repeat):
+                    measurements.append(measurement)
+    return Record(model.full_name, width, limits, measurements, arguments.isa, failed)
 
 
 def main() -> None:
     arguments = parse_arguments()
-    engines = [engine for name, engine in ENGINES.items() if name in arguments.engines]
     text = arguments.text.read_text(encoding="utf-8")
     models = {model: Prompter(model, text) for model in map(Model.download, arguments.models)}
-    for model, width, engine in product(models, arguments.widths, engines):
-        engine.prepare(model, width)
+    facts = {"Command": describe_command(arguments), "Machine": report.describe_machine()}
+    for engine in arguments.engines:
+        engine.install()
+        facts[engine.name] = engine.version()
 
-    facts = {"Command": f"`python -m benchmarks.serving {shlex.join(sys.argv[1:])}`"}
-    facts |= {"Machine": report.describe_machine()} | {engine.name: engine.version() for engine in engines}
-    rows: list[Row] = []
-    records = []
+    records, rows = [], []
     for (model, prompter), width in product(models.items(), arguments.widths):
         workloads = [WORKLOADS[name] for name in arguments.workloads if prompter.can_run(WORKLOADS[name])]
         if skipped := set(arguments.workloads) - {workload.name for workload in workloads}:
             print(f"{model.name} lacks the context or chat template for: {', '.join(sorted(skipped))}", file=sys.stderr)
-        if not workloads:
-            continue
-        # A machine's speed drifts, so its limits are taken afresh and the engines take turns within each repeat.
-        limits = measure_limits() if Unmoor.name in arguments.engines else None
-        measurements = [
-            measurement
-            for repeat, engine in product(range(arguments.repeats), engines)
-            for measurement in take_turn(engine, model, width, prompter, workloads, repeat)
-        ]
-        rows += make_rows(model, width, measurements, limits)
-        records.append({"model": model.hub_id, "width": width, "limits": limits, "measurements": measurements})
-        # Saved as the run goes, so that a failure late in it loses little.
-        save(arguments.out, facts, rows, records)
+        if workloads and (record := compare(model, width, prompter, workloads, arguments)).measurements:
+            records.append(asdict(record))
+            rows += make_rows(record)
+            # Saved as the run goes, so that a failure late in it loses little.
+            report.write(arguments.out, rows, {name: [fact] for name, fact in facts.items()})
+            Path(f"{arguments.out}.json").write_text(json.dumps({"facts": facts, "runs": records}, indent=1))
     if not rows:
-        raise SystemExit("None of these models can run these workloads.")
+        raise SystemExit("None of these models and engines can run these workloads.")
     print(report.speed_table(rows))
     print(f"Wrote {arguments.out}.json, .md and .svg", file=sys.stderr)
-
-
-def save(stem: Path, facts: dict[str, str], rows: list[Row], records: list[dict[str, Any]]) -> None:
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    everything = json.dumps({"facts": facts, "runs": records}, default=asdict, indent=1)
-    for suffix, content in {"json": everything, "md": report.markdown(rows, facts), "svg": chart(rows)}.items():
-        Path(f"{stem}.{suffix}").write_text(content, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -5,32 +5,36 @@ from collections.abc import Iterator
 from html import escape
 
 from benchmarks.serving.engines import Unmoor
-from benchmarks.serving.results import Row
+from benchmarks.serving.results import Row, engines_of
 
 _COLOURS = {"unmoor": "#0969da", "openvino": "#6e7781", "llama.cpp": "#c2c9d1"}
 _MARGIN, _LABEL_WIDTH, _BAR_WIDTH, _VALUE_WIDTH = 20, 34, 90, 104
 _PANEL_WIDTH = _LABEL_WIDTH + _BAR_WIDTH + _VALUE_WIDTH
-_BAR_HEIGHT, _GROUP_GAP, _HEADING_HEIGHT, _LEGEND_HEIGHT = 14, 8, 48, 34
+_BAR_HEIGHT, _GROUP_GAP, _HEADING_HEIGHT, _LEGEND_HEIGHT = 14, 8, 26, 34
+_COLUMNS = 4
 
 
 def chart(rows: list[Row]) -> str:
     panels: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         panels[row.model][row.score.name].append(row)
-    engines = list(rows[0].speeds)
+    engines = engines_of(rows)
     group_height = len(engines) * _BAR_HEIGHT + _GROUP_GAP
-    columns = list(dict.fromkeys(row.score.name for row in rows))
 
     shapes, top = list(_legend(engines)), _LEGEND_HEIGHT
     for model, by_score in panels.items():
         shapes.append(_text(_MARGIN, top + 20, model, bold=True))
-        for score, panel in by_score.items():
-            left = _MARGIN + columns.index(score) * _PANEL_WIDTH
-            shapes.append(_text(left + _LABEL_WIDTH, top + 40, score))
-            shapes.extend(_bars(panel, left, top + _HEADING_HEIGHT, group_height))
-        top += _HEADING_HEIGHT + group_height * max(map(len, by_score.values()))
+        top += _HEADING_HEIGHT
+        for first in range(0, len(by_score), _COLUMNS):
+            line = list(by_score.values())[first : first + _COLUMNS]
+            for column, panel in enumerate(line):
+                left = _MARGIN + column * _PANEL_WIDTH
+                shapes.append(_text(left + _LABEL_WIDTH, top + 14, panel[0].score.title))
+                shapes.extend(_bars(panel, left, top + _HEADING_HEIGHT - 4, group_height))
+            top += _HEADING_HEIGHT + group_height * max(map(len, line))
 
-    width, height = 2 * _MARGIN + max(len(columns), 3) * _PANEL_WIDTH, top + _GROUP_GAP
+    columns = min(max(3, *map(len, panels.values())), _COLUMNS)
+    width, height = 2 * _MARGIN + columns * _PANEL_WIDTH, top + _GROUP_GAP
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '

@@ -1,10 +1,11 @@
 """The engines that are compared: how each is set up for a workload, started and put under load."""
 
 import json
+import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 import psutil
 
 from benchmarks.serving import install
+from benchmarks.serving.cache import PEER_ENVIRONMENT
 from benchmarks.serving.load import MODEL_NAME, Client, Completion, run_over_http
 from benchmarks.serving.models import Model
 from benchmarks.serving.processes import UNMOOR, free_ports, server
@@ -21,14 +23,18 @@ from benchmarks.serving.workloads import Workload
 Settings = dict[str, Any]
 RunLoad = Callable[[list[Client]], list[Completion]]
 
+_KERNELS_FOR_AVX2 = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma,+f16c"}
+
 
 class Engine(Protocol):
     name: str
 
     def version(self) -> str: ...
 
+    def install(self) -> None: ...
+
     def prepare(self, model: Model, width: str) -> str | Path:
-        """Install and convert whatever is missing, and give the weights as `start` takes them."""
+        """Convert the model if that has not been done, and give the weights as `start` takes them."""
 
     def settings(self, workload: Workload, width: str) -> list[Settings]:
         """The settings that may be best for a workload. All are run, and the fastest counts."""
@@ -47,16 +53,21 @@ def quantize_flags(width: str) -> list[str]:
     return [] if width == "bf16" else ["--quantize", width]
 
 
+@dataclass(frozen=True)
 class Unmoor:
     """Ours, on its defaults whatever the workload."""
 
     name = "unmoor"
+    avx2_only: bool = False
 
     def version(self) -> str:
         return version("unmoor")
 
+    def install(self) -> None:
+        pass
+
     def prepare(self, model: Model, width: str) -> str:
-        return f"hf:{model.hub_id}"
+        return model.source
 
     def settings(self, workload: Workload, width: str) -> list[Settings]:
         return [{}]
@@ -64,7 +75,8 @@ class Unmoor:
     @contextmanager
     def start(self, weights: str | Path, width: str, settings: Settings) -> Iterator[RunLoad]:
         command, port = serve_command(weights, width)
-        with server(command, port, "/v2/health/ready"):
+        environment = os.environ | (_KERNELS_FOR_AVX2 if self.avx2_only else {})
+        with server(command, port, "/v2/health/ready", environment):
             yield partial(run_over_http, port)
 
 
@@ -73,6 +85,9 @@ class OpenVino:
 
     def version(self) -> str:
         return f"GenAI {install.OPENVINO_VERSION}"
+
+    def install(self) -> None:
+        install.tools()
 
     def prepare(self, model: Model, width: str) -> Path:
         return install.openvino_model(model, width)
@@ -94,7 +109,7 @@ class OpenVino:
         script = Path(__file__).with_name("openvino_worker.py")
         command = [str(install.tools() / "python"), "-P", str(script), str(weights), json.dumps(settings)]
         pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=install.PEER_ENVIRONMENT) as worker:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=PEER_ENVIRONMENT) as worker:
             yield partial(self._run, worker)
 
     @staticmethod
@@ -106,11 +121,20 @@ class OpenVino:
         return [Completion(**completion) for completion in json.loads(answer)]
 
 
+@dataclass(frozen=True)
 class LlamaCpp:
     name = "llama.cpp"
+    avx2_only: bool = False
 
     def version(self) -> str:
-        return f"from llama-cpp-python {install.LLAMA_CPP_PYTHON_VERSION}, built for this CPU"
+        built_for = "AVX2 alone" if self.avx2_only else "this CPU"
+        return f"from llama-cpp-python {install.LLAMA_CPP_PYTHON_VERSION}, built for {built_for}"
+
+    def install(self) -> None:
+        self._libraries()
+
+    def _libraries(self) -> Path:
+        return install.ggml_for_avx2() if self.avx2_only else install.llama_cpp() / "native" / "bin"
 
     def prepare(self, model: Model, width: str) -> Path:
         return install.gguf_model(model, width)
@@ -127,9 +151,17 @@ class LlamaCpp:
         (port,) = free_ports(1)
         threads = min(len(psutil.Process().cpu_affinity()), psutil.cpu_count(logical=False) or 1)
         command = [install.llama_cpp() / "native" / "bin" / "llama-server", "--model", weights, "--threads", threads]
-        flags = [part for flag in settings.items() for part in flag]
-        with server([*command, "--host", "127.0.0.1", "--port", port, *flags], port, "/health"):
+        command += ["--host", "127.0.0.1", "--port", port, *(part for flag in settings.items() for part in flag)]
+        libraries = self._libraries().resolve()
+        with server(command, port, "/health", os.environ | {"LD_LIBRARY_PATH": str(libraries)}) as process_id:
+            loaded = [Path(region.path) for region in psutil.Process(process_id).memory_maps()]
+            if {path.parent for path in loaded if path.name.startswith("libggml-cpu")} != {libraries}:
+                raise RuntimeError(f"llama.cpp did not take its kernels from {libraries}.")
             yield partial(run_over_http, port)
 
 
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Unmoor(), OpenVino(), LlamaCpp())}
+ENGINES_BY_ISA: dict[str, list[Engine]] = {
+    "native": [Unmoor(), OpenVino(), LlamaCpp()],
+    "avx2": [Unmoor(avx2_only=True), LlamaCpp(avx2_only=True)],
+}
+ENGINES = [engine.name for engine in ENGINES_BY_ISA["native"]]

@@ -95,6 +95,7 @@ class Score:
     """A row of the table: which of the load's figures it shows, and which limit of the machine bounds it."""
 
     name: str
+    title: str
     figure: str
     limit: Literal["compute", "bandwidth"] | None = None
 
@@ -117,7 +118,7 @@ def _batch(name: str, clients: int) -> Workload:
         name,
         f"{clients} clients, 128 tokens in and 128 out; output tokens over the whole time",
         partial(passages, clients=clients, rounds=1, tokens_in=128, tokens_out=128),
-        (Score(name, "output_tokens_per_s", "compute"),),
+        (Score(name, f"{clients} clients", "output_tokens_per_s", "compute"),),
         clients=clients,
         context=512,
     )
@@ -129,19 +130,19 @@ _ALL = (
         "single",
         "one client, 128 tokens in and 128 out; output tokens over the whole time",
         partial(passages, clients=1, rounds=1, tokens_in=128, tokens_out=128),
-        (Score("single", "output_tokens_per_s", "bandwidth"),),
+        (Score("single", "One client", "output_tokens_per_s", "bandwidth"),),
     ),
     Workload(
         "prefill",
         "one client, 512 tokens in and one out; input tokens over the whole time",
         partial(passages, clients=1, rounds=2, tokens_in=512, tokens_out=1),
-        (Score("prefill", "input_tokens_per_s", "compute"),),
+        (Score("prefill", "Reading 512 tokens", "input_tokens_per_s", "compute"),),
     ),
     Workload(
         "quote",
         "one client has the model repeat 128 tokens of a passage, greedily; output tokens over the whole time",
         quotes,
-        (Score("quote", "output_tokens_per_s"),),
+        (Score("quote", "Quoting the prompt", "output_tokens_per_s"),),
         needs_chat=True,
         repeats_prompt=True,
     ),
@@ -152,8 +153,8 @@ _ALL = (
         "one client, 4,096 tokens in and 64 out; input tokens until the first output, then output tokens",
         partial(passages, clients=1, rounds=1, tokens_in=4096, tokens_out=64),
         (
-            Score("long prefill", "prefill_tokens_per_s", "compute"),
-            Score("long decode", "decode_tokens_per_s", "bandwidth"),
+            Score("long prefill", "Reading 4,096 tokens", "prefill_tokens_per_s", "compute"),
+            Score("long decode", "Writing after 4,096 tokens", "decode_tokens_per_s", "bandwidth"),
         ),
         context=4352,
     ),
@@ -161,7 +162,7 @@ _ALL = (
         "chats",
         "four chats of six turns about the same 512 tokens, 32 tokens an answer; output tokens over the whole time",
         chats,
-        (Score("chats", "output_tokens_per_s"),),
+        (Score("chats", "Four chats of six turns", "output_tokens_per_s"),),
         clients=4,
         context=1536,
         needs_chat=True,
@@ -171,7 +172,7 @@ _ALL = (
         "interrupt",
         "a prompt of 2,048 tokens arrives during four streams; output tokens over the whole time",
         interruption,
-        (Score("interrupt", "output_tokens_per_s"),),
+        (Score("interrupt", "A long prompt among streams", "output_tokens_per_s"),),
         clients=5,
         context=2304,
     ),
