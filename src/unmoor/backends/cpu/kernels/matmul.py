@@ -7,8 +7,6 @@ from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_
 from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, column, fma, to_bits, to_float
 from unmoor.backends.cpu.records import Multiply, Pointer
 
-_WIDEN_FROM = 5 * TILE_ROWS  # rows at which unpacking 4-bit weights once beats doing it in every tile
-
 
 @inline
 def _finish(op: Multiply, sums: Pointer, row: int, panel: int) -> None:
@@ -49,9 +47,9 @@ def _multiply_stored(w: Pointer, op: Multiply, panel: int, start: int, end: int,
 
 @inline
 def _multiply_nibbles(w: Pointer, op: Multiply, panel: int, start: int, end: int, scratch: Pointer) -> None:
-    if end - start < _WIDEN_FROM:
+    if end - start <= TILE_ROWS:
         _multiply_stored(w, op, panel, start, end, scratch)
-    else:
+    else:  # unpacking once beats doing it in every tile
         widened = cast(scratch + (1 + TILE_ROWS) * PANEL, "i32")
         widen_nibbles(w, op.matrix.depth, widened)
         _multiply_band(op, panel, start, end, widened, op.matrix.depth * PANEL, scratch)
