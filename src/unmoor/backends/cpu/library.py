@@ -18,7 +18,18 @@ from filelock import FileLock
 from llvmlite import binding as llvm
 
 from unmoor.backends.cpu.machine import usable_cores
-from unmoor.backends.cpu.target import FLOAT8, INT4, INT8, SCALED_INT4, SCALED_INT8, Format, Target
+from unmoor.backends.cpu.target import (
+    BFLOAT16,
+    FLOAT8,
+    FLOAT16,
+    FLOAT32,
+    INT4,
+    INT8,
+    SCALED_INT4,
+    SCALED_INT8,
+    Format,
+    Target,
+)
 from unmoor.errors import EngineError
 from unmoor.paths import cache_folder
 
@@ -30,7 +41,8 @@ _MOST_COMPILERS = 8
 
 def kernel_formats(target: Target) -> dict[str, Format | None]:
     """Every kernel's name, and the format that it is compiled for."""
-    caches, packed = (*target.float_formats, FLOAT8), (*target.float_formats, INT8, INT4)
+    caches = FLOAT32, FLOAT16, target.bfloat16, FLOAT8
+    packed = FLOAT32, FLOAT16, BFLOAT16, target.bfloat16, INT8, INT4
     every = (*packed, FLOAT8, SCALED_INT8, SCALED_INT4)
     by_format = {"attend": caches, "remember": caches, "multiply": every, "pack": packed, "prepare": every}
     plain = dict.fromkeys(("sample", "normalize", "select", "turn", "route", "lead", "assist"))

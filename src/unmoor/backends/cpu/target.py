@@ -94,10 +94,6 @@ class Target:
         """The fastest way to multiply by bfloat16 weights."""
         return BFLOAT16_PAIRS if self.has("avx512bf16") else BFLOAT16
 
-    @property
-    def float_formats(self) -> tuple[Format, ...]:
-        return tuple(dict.fromkeys((FLOAT32, FLOAT16, BFLOAT16, self.bfloat16)))
-
 
 def padded(size: int, multiple: int = ROTATION) -> int:
     return -(-size // multiple) * multiple

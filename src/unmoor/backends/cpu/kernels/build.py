@@ -1,5 +1,6 @@
 """Compiles kernels to object files. Takes the folder to write them to, and then their names."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -41,5 +42,6 @@ def compile_kernel(name: str) -> llvm.ModuleRef:
 
 
 if __name__ == "__main__":
+    gc.disable()  # Numba makes many objects and frees few
     for name in sys.argv[2:]:
         Path(sys.argv[1], f"{name}.o").write_bytes(target_machine(TARGET).emit_object(compile_kernel(name)))
