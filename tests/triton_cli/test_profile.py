@@ -54,6 +54,15 @@ def test_the_engine_does_exactly_the_work_that_is_reported(printed, serve, model
     assert model.stats().generated_tokens == 1 + 5 + 2 * 3 * 5  # a probe, a warm-up and the two runs
 
 
+@pytest.mark.parametrize("way", ["grpc", "http", "openai"])
+def test_default_lengths_fit_a_short_context(printed, serve, model, caplog, way):
+    ports = serve({"m": tensor_model(model, "nemo")}).ports
+    remote = ("-i", way, "-p", ports.grpc if way == "grpc" else ports.http)
+    [run] = json.loads(printed("profile", "-m", "m", *remote, "--requests", 1, "--tokenizer", NEMO, "--json"))["runs"]
+    assert (run["input_tokens"], run["output_tokens"], run["failed"]) == (48, 48, 0)
+    assert "holds 128 tokens" in caplog.text
+
+
 def test_a_local_server_gets_the_repositorys_tokenizer(printed, serve, model):
     printed("import", "-m", "m", "-s", NEMO)
     port = serve({"m": tensor_model(model, "nemo")}).ports.grpc
@@ -74,11 +83,12 @@ def test_pieces_are_never_taken_for_tokens(printed, serve):
         (("-b", "0"), "from 1 to"),
         (("-b", "many"), "1,4,16"),
         (("-b", 8, "--requests", 2), "--requests"),
-        (("--input-length", 10**9), "at most"),
+        (("--requests", 10**9), "at most"),
         (("--backend", "nemo"), "vllm backend"),
         (("--chat",), "-i openai"),
         (("--report", "absent/report.html"), "no folder"),
         (("--input-length", 400), "128"),
+        (("--input-length", 100, "--output-length", 100), "context of 128"),
         (("-m", "absent"), "absent"),
     ],
 )

@@ -3,7 +3,7 @@
 import logging
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+def _length(text: str, *names: str) -> Any:
+    return typer.Option(*names, min=1, help=text, show_default="128, or less to fit the context")
+
+
 @flattened
 def profile(
     model: ModelName,
@@ -36,11 +40,11 @@ def profile(
         ),
     ] = "1",
     input_length: Annotated[
-        int, typer.Option("--input-length", "--synthetic-input-tokens-mean", min=1, help="Tokens in each prompt.")
-    ] = 128,
+        int | None, _length("Tokens in each prompt.", "--input-length", "--synthetic-input-tokens-mean")
+    ] = None,
     output_length: Annotated[
-        int, typer.Option("--output-length", "--output-tokens-mean", min=1, help="Tokens in each answer.")
-    ] = 128,
+        int | None, _length("Tokens in each answer.", "--output-length", "--output-tokens-mean")
+    ] = None,
     profile_mode: Annotated[
         Literal["online", "offline"], typer.Option(help="online streams the answers, and offline waits for them whole.")
     ] = "online",
@@ -66,18 +70,11 @@ def profile(
     ] = None,
 ) -> None:
     """Measure a served model's latency and throughput."""
-    from unmoor.client.profile.profiler import Profiler, Workload
+    from unmoor.client.profile.profiler import Profiler, Workload, fitted_lengths
     from unmoor.client.profile.report import as_html
     from unmoor.client.profile.targets import OpenAiTarget, TritonTarget
 
     online, address = profile_mode == "online", location.address(protocol)
-    workload = Workload(
-        concurrencies=_numbers(concurrency),
-        input_length=input_length,
-        output_length=output_length,
-        requests=requests,
-        online=online,
-    )
     if report and not report.parent.is_dir():
         raise RequestError(f"There is no folder {report.parent} to write the report in.")
     if backend if protocol == "openai" else chat:
@@ -86,6 +83,14 @@ def profile(
         target: OpenAiTarget | TritonTarget = OpenAiTarget(address, model, online, chat)
     else:
         target = TritonTarget(address, model, online, backend)
+    input_length, output_length = fitted_lengths(input_length, output_length, target.context_length)
+    workload = Workload(
+        concurrencies=_numbers(concurrency),
+        input_length=input_length,
+        output_length=output_length,
+        requests=requests,
+        online=online,
+    )
     result = Profiler(target, workload, _tokenizer(tokenizer, target, Repository(repo))).run()
     _print(result, "json" if as_json else output_format)
     if report:

@@ -4,7 +4,7 @@ import io
 import json
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -49,6 +49,13 @@ class HttpConnection(Connection):
 
     def infer(self, model: str, inputs: Tensors, decoupled: bool = False) -> Iterator[Tensors]:
         return self._generate(model, inputs) if decoupled else iter([self._infer(model, inputs)])
+
+    def context_length(self, model: str) -> int | None:
+        """From OpenAI's list of models, to which vLLM and Unmoor add it. A server need not have either."""
+        with suppress(ServerError, LookupError, TypeError, ValueError):
+            cards = parse_answer(self._call("GET", "/v1/models").content)["data"]
+            return next((int(card["max_model_len"]) for card in cards if card["id"] == model), None)
+        return None
 
     def metrics(self) -> dict[str, Any]:
         """The Prometheus page, keyed by family."""

@@ -15,6 +15,7 @@ from unmoor.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+DEFAULT_LENGTH = 128
 MAX_CONCURRENCY = 1024
 MAX_TOKENS_PER_RUN = 50_000_000  # a run's prompts and answers are all held in memory
 
@@ -22,8 +23,8 @@ MAX_TOKENS_PER_RUN = 50_000_000  # a run's prompts and answers are all held in m
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     concurrencies: Sequence[int] = (1,)
-    input_length: int = 128
-    output_length: int = 128
+    input_length: int
+    output_length: int
     requests: int | None = None  # at each concurrency
     online: bool = True
 
@@ -39,6 +40,23 @@ class Workload:
     def request_count(self, concurrency: int) -> int:
         """By default, whole rounds: a last round that is half empty would understate throughput."""
         return self.requests or concurrency * max(3, -(-8 // concurrency))
+
+
+def fitted_lengths(input_length: int | None, output_length: int | None, context: int | None) -> tuple[int, int]:
+    """The lengths that were asked for, and for the others, a default that leaves the context some room."""
+    asked = [length for length in (input_length, output_length) if length]
+    default = DEFAULT_LENGTH
+    if context and (unset := 2 - len(asked)) and (room := context - sum(asked)) < unset * default:
+        default = max(room * 3 // 4 // unset, 1)  # with no tokenizer, a prompt's length is an estimate
+    lengths = input_length or default, output_length or default
+    if context and sum(lengths) > context:
+        raise RequestError(
+            f"{lengths[0]} tokens in and {lengths[1]} out do not fit the model's context of {context}. "
+            "Lower --input-length or --output-length."
+        )
+    if default != DEFAULT_LENGTH:
+        log.warning("The model's context holds %d tokens, so requests have %d in and %d out.", context, *lengths)
+    return lengths
 
 
 class Profiler:

@@ -10,7 +10,7 @@ from typing import Any
 
 from unmoor.client.address import Address
 from unmoor.client.connection import connect, is_decoupled
-from unmoor.client.over_http import model_route, parse_answer, refusal, split_events
+from unmoor.client.over_http import HttpConnection, model_route, parse_answer, refusal, split_events
 from unmoor.client.profile.recording import GrpcLane, HttpLane, Lane, Recording, http_request
 from unmoor.client.tensors import (
     MAX_TOKENS_INPUTS,
@@ -44,6 +44,7 @@ class Reply:
 class Target(ABC):
     dialect: str
     streams: bool
+    context_length: int | None = None  # if the server tells
     fixes_length = False  # the request has a minimum length, so the answer is as long as was asked
 
     def __init__(self, address: Address, model: str) -> None:
@@ -101,6 +102,8 @@ class TritonTarget(Target):
         # A decoupled NeMo model has no switch for streaming.
         self.streams = is_decoupled(self._config) and (online or found == "nemo")
         self.fixes_length = first_known(self._config, MIN_TOKENS_INPUTS) is not None
+        stated = self._config.get("parameters", {}).get("max_model_len", {}).get("string_value", "")
+        self.context_length = int(stated) if stated.isdecimal() else None
 
     def request(self, prompt: str, tokens: int) -> bytes:
         inputs = fill_inputs(self._config, self._values(prompt, tokens))
@@ -148,6 +151,8 @@ class OpenAiTarget(Target):
         super().__init__(address, model)
         self.streams, self.dialect = online, "chat" if chat else "completions"
         self.ignore_eos = True  # an extension, which a strict server refuses
+        with HttpConnection(address) as connection:
+            self.context_length = connection.context_length(model)
 
     def request(self, prompt: str, tokens: int) -> bytes:
         body: dict[str, object] = {"model": self.model, "max_tokens": tokens}
