@@ -197,6 +197,8 @@ def test_mistakes_in_deploying_are_raised(deployed):
         deployed(object())
     with pytest.raises(ServerError, match="max_batch_size"):
         deployed(Scale(), max_batch_size=0)
+    with pytest.raises(ServerError, match="API key"):
+        deployed(Scale(), api_key="")
     with pytest.raises(ServerError, match="Cannot listen"):
         deployed(Scale(), port=None, http_port=deployed(Scale()).ports.http, grpc_port=0, metrics_port=0)
 

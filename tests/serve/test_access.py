@@ -91,6 +91,7 @@ def test_pages_of_other_sites_are_refused(serve):
         ({"origin": f"http://127.0.0.1:{ports.http}"}, 200),
         ({"host": "LocalHost:1", "origin": "http://localhost:1"}, 200),
         ({"host": "[::1]:8000"}, 200),
+        ({"host": "host.docker.internal:8000"}, 200),
         ({"origin": "http://127.0.0.1:1"}, 403),
         ({"origin": "https://site.test"}, 403),
         ({"origin": "null"}, 403),

@@ -73,6 +73,7 @@ def test_a_triton_cli_repository_serves_beside_a_broken_model_and_a_later_one(pr
         printed("unload", "-m", "later", *remote)
         with pytest.raises(ServerError, match="unloaded"):
             printed("config", "-m", "later", *remote)
+    printed("stop", "-p", ports["http"])
 
 
 def test_a_taken_port_fails_the_start(unmoor, empty):
@@ -125,6 +126,7 @@ def test_stop_spares_a_process_that_inherited_a_servers_id(printed, home):
     [
         (["--image", "mine"], "--mode docker"),
         (["--openai-chat-template-tokenizer", "gpt2"], "--chat-template"),
+        (["--detach", "--api-key", ""], "API key"),
         (["--mode", "docker"], "Install Docker"),
     ],
 )

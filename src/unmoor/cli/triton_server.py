@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -12,6 +13,7 @@ from unmoor.cli.options import flattened
 from unmoor.cli.serve import Listening
 from unmoor.cli.triton_repository import RepositoryPath
 from unmoor.errors import RepositoryError, ServerError
+from unmoor.serve.access import check_key
 from unmoor.serve.repository import Repository
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ def start(
             "--openai-chat-template-tokenizer does not apply: each model has its own chat template. "
             "To change one, import that model with --chat-template or --tokenizer."
         )
+    check_key(listening.api_key)  # another process would take an empty one for none
     if image and mode != "docker":
         raise ServerError("--image goes with --mode docker.")
     repository = Repository(repo)
@@ -100,13 +103,20 @@ def stop(
 
 
 def _start_here(repository: Repository, listening: Listening, timeout: float | None) -> None:
-    from unmoor.serve.lifetime import run_in_time
+    from unmoor.serve.lifetime import recorded, run_in_time
     from unmoor.serve.server import Server
 
     if not repository.names():
         logger.warning("%s has no models. Add one with `unmoor import`, then `unmoor load` it.", repository.path)
     server = Server(repository, listening.options())
-    run_in_time(server, timeout, lambda: print(json.dumps(dataclasses.asdict(server.ports)), flush=True))
+    with ExitStack() as stack:
+
+        def announce() -> None:
+            if not listening.http_port and server.ports.http:
+                stack.enter_context(recorded(server.ports.http))
+            print(json.dumps(dataclasses.asdict(server.ports)), flush=True)
+
+        run_in_time(server, timeout, announce)
 
 
 def _start_container(repository: Repository, listening: Listening, timeout: float | None, image: str | None) -> None:

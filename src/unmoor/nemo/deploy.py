@@ -65,7 +65,7 @@ class DeployPyTriton:
             "metrics_port": (allow_metrics, metrics_port, 8002),
         }
         self._guards: dict[str, Any] = {
-            "api_key": api_key or os.environ.get("UNMOOR_API_KEY") or None,
+            "api_key": (os.environ.get("UNMOOR_API_KEY") or None) if api_key is None else api_key,
             "tls_cert": tls_cert,
             "tls_key": tls_key,
         }

@@ -2,10 +2,12 @@
 
 import hmac
 import ipaddress
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from unmoor.errors import ServerError
 from unmoor.serve.failures import AuthenticationError, ForbiddenError
 
 Needs = Literal["nothing", "key", "control"]
@@ -37,6 +39,12 @@ class Access:
             raise ForbiddenError("Call this server by 'localhost' or by its address, or start it with an --api-key.")
 
 
+def check_key(api_key: str | None) -> None:
+    """An empty key, as from a shell variable that is not set, must not mean an open server."""
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise ServerError("The API key must be one or more printable ASCII characters, with no spaces.")
+
+
 @lru_cache(16)
 def _is_local_name(host: bytes) -> bool:
     text = host.decode("latin-1").lower()
@@ -44,5 +52,5 @@ def _is_local_name(host: bytes) -> bool:
     try:
         ipaddress.ip_address(name)  # no site can point an address anywhere else
     except ValueError:
-        return name in ("", "localhost") or name.endswith(".localhost")
+        return name in ("", "localhost", "host.docker.internal") or name.endswith(".localhost")
     return True

@@ -60,7 +60,10 @@ def _records() -> Path:
 
 @contextmanager
 def recorded(http_port: int) -> Iterator[None]:
-    """Lets `started_servers` find this process. It holds its record open, which a later owner of its id will not."""
+    """Lets `started_servers` find this process. It holds its record open, which a later owner of its id will not.
+
+    A server that takes any free port is recorded again once it knows which.
+    """
     try:
         record = _records() / f"{os.getpid()}-{http_port}.server"
         held = record.open("w")
@@ -77,16 +80,16 @@ def recorded(http_port: int) -> Iterator[None]:
 
 def started_servers() -> list[Started]:
     """The ones still running. Records that others left behind are deleted."""
-    servers = []
+    servers: dict[int, Started] = {}
     for record in sorted(_records().glob("[0-9]*-[0-9]*.server")):
         pid, port = map(int, record.stem.split("-"))
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             if any(Path(file.path) == record for file in process.open_files()):
-                servers.append(Started(process, port))
+                servers[pid] = Started(process, port)  # port 0 sorts first
                 continue
         record.unlink(missing_ok=True)
-    return servers
+    return list(servers.values())
 
 
 def run_in_time(server: "Server", timeout: float | None, on_ready: Callable[[], None]) -> None:
