@@ -101,6 +101,17 @@ def test_a_deployables_seed_repeats_its_series_of_samples(model):
     assert len(set(series())) == 3
 
 
+def test_a_requests_own_seed_wins_over_the_deployables(model):
+    inputs = {"prompts": np.array([["a"]]), "top_k": np.array([[0]]), "seed": np.array([[1]])}
+    deployables = (MegatronLLMDeployable(existing_model=model, random_seed=seed) for seed in (5, None))
+    assert len({each.triton_infer_fn(**inputs)["sentences"].item() for each in deployables}) == 1
+
+
+def test_the_lower_of_two_context_limits_holds():
+    with MegatronLLMDeployable(CHECKPOINT, inference_max_seq_length=64, max_context=32, threads=1).model as model:
+        assert model.context_length == 32
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [

@@ -25,6 +25,11 @@ def output_array(name: str, datatype: str, shape: Sequence[int], raw: bytes) -> 
     return array
 
 
+def declared_datatype(tensor: Mapping[str, Any]) -> str:
+    """A config spells datatypes in a way of its own."""
+    return str(tensor["data_type"]).removeprefix("TYPE_").replace("STRING", "BYTES")
+
+
 def input_names(config: Mapping[str, Any]) -> list[str]:
     return [tensor["name"] for tensor in config.get("input", ())]
 
@@ -35,7 +40,7 @@ def fill_inputs(config: Mapping[str, Any], values: Mapping[str, object]) -> Tens
     inputs = {}
     for tensor in config.get("input", ()):
         if tensor["name"] in values or not tensor.get("optional"):
-            datatype = tensor["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES")
+            datatype = declared_datatype(tensor)
             shape = batch + [max(int(dim), 1) for dim in tensor["dims"]]
             value = values.get(tensor["name"], "" if datatype == "BYTES" else 0)
             inputs[tensor["name"]] = np.full(shape, value, DTYPES[datatype])

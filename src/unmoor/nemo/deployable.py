@@ -119,9 +119,9 @@ class _Lent(TensorModel):
         self.signature, self.model = inner.signature, inner.model
 
     def infer(self, request: TensorRequest) -> Replies:
-        if self._seeds and "prompts" in request.inputs:
+        if self._seeds and "prompts" in request.inputs and not request.inputs.keys() & {"random_seed", "seed"}:
             seeds = [[self._seeds.getrandbits(31)] for _ in request.inputs["prompts"]]
-            request.inputs.setdefault("random_seed", np.array(seeds, np.int64))
+            request.inputs["random_seed"] = np.array(seeds, np.int64)
         return self._inner.infer(request)
 
     def close(self) -> None:
@@ -146,5 +146,6 @@ def _load(
         options["dtype"] = dtype_of(params_dtype)
     if inference_max_seq_length is not None:  # a ceiling, which NeMo's scripts often set above the model's own
         supplied = {name: options.get(name) for name in ("tokenizer", "heads")}
-        options["max_context"] = min(inference_max_seq_length, open_checkpoint(source, **supplied).spec.context_length)
+        longest = options.get("max_context") or open_checkpoint(source, **supplied).spec.context_length
+        options["max_context"] = min(inference_max_seq_length, longest)
     return load(source, **options)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from unmoor.client.address import Address
 from unmoor.client.connection import Connection, Tensors, connect, is_decoupled
+from unmoor.client.tensors import declared_datatype
 from unmoor.errors import RequestError, ServerError
 from unmoor.serve.tensors import DTYPES
 
@@ -158,8 +159,7 @@ def _rows(config: Mapping[str, Any], values: Mapping[str, Any], count: int) -> T
         if name not in declared and value is not None and value is not False:
             raise RequestError(f"The model has no input {name!r}; it takes {', '.join(declared)}.", name)
         if name in declared and value is not None:
-            datatype = declared[name]["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES")
-            row = np.asarray(value, DTYPES[datatype])
+            row = np.asarray(value, DTYPES[declared_datatype(declared[name])])
             if row.size:
                 inputs[name] = np.tile(row.ravel(), (count, 1))
     return inputs
