@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+_QUIET = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
 _INSIDE = "UNMOOR_TEST_ISOLATED"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
@@ -37,7 +38,7 @@ def isolated(test):
         if not can_isolate():
             pytest.skip("`unshare` cannot make a network namespace here")
         node = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
-        command = isolated_command([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", node])
+        command = isolated_command([sys.executable, "-m", "pytest", *_QUIET, node])
         result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
         if result.returncode:
             pytest.fail(result.stdout + result.stderr, pytrace=False)

@@ -1,8 +1,6 @@
 """`unmoor serve`, and the flags of every command that starts a server."""
 
 import dataclasses
-import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -50,11 +48,32 @@ class Listening:
         return ServerOptions(**dataclasses.asdict(self))
 
 
+def _ray_flag(text: str, **details: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Replicas, on Ray", **details)
+
+
+@dataclass(frozen=True)
+class Replicating:
+    replicas: Annotated[int | None, _ray_flag("Run this many copies behind one HTTP port.", min=1)] = None
+    max_replicas: Annotated[int | None, _ray_flag("Add copies under load, up to this many.", min=1)] = None
+    target_requests: Annotated[
+        int | None, _ray_flag("Requests in flight that autoscaling aims at for each copy; by default, 16.", min=1)
+    ] = None
+    ray_address: Annotated[
+        str | None, _ray_flag("A cluster's head, or auto; by default, a local Ray is started.", metavar="HOST:PORT")
+    ] = None
+    ray_dashboard_port: Annotated[
+        int | None, _ray_flag("Run the local Ray's dashboard, on loopback.", min=1, max=65535)
+    ] = None
+
+
 @flattened
 def serve(
+    context: typer.Context,
     source: Source,
     listening: Listening,
     loading: Loading,
+    replicating: Replicating,
     name: Annotated[
         str | None, typer.Option(help="What clients call the model; by default, SOURCE's last part.")
     ] = None,
@@ -62,16 +81,30 @@ def serve(
 ) -> None:
     """Serve one model to Triton and OpenAI clients."""
     from unmoor.serve.dialects import tensor_model
-    from unmoor.serve.registry import FixedRepository
+    from unmoor.serve.registry import FixedRepository, model_name
     from unmoor.serve.server import Server
 
-    name = _default_name(source) if name is None else name
-    if not name or "/" in name:
-        raise UnmoorError(f"A model's name is one part of a URL's path, so it cannot be {name!r}. Pass another --name.")
-    repository = FixedRepository({name: {1: lambda: tensor_model(loading.load(source), backend)}})
-    Server(repository, listening.options()).run()
+    name = model_name(source, name)
+    if replicating == Replicating():
+        repository = FixedRepository({name: {1: lambda: tensor_model(loading.load(source), backend)}})
+        Server(repository, listening.options()).run()
+        return
+
+    _check_replica_flags(context, replicating)
+    from unmoor.serve.ray.plan import Plan
+    from unmoor.serve.ray.running import run_locally, run_on_cluster
+
+    counts = replicating.replicas or 1, replicating.max_replicas, replicating.target_requests
+    plan = Plan(source, name, backend, *counts, loading.keywords())
+    if replicating.ray_address is None:
+        run_locally(plan, listening.options(), replicating.ray_dashboard_port)
+    else:
+        run_on_cluster(plan, listening.options(), replicating.ray_address)
 
 
-def _default_name(source: str) -> str:
-    location = re.sub(r"^(?:hf|ngc):([^@:]*).*|^local:(.*)", r"\1\2", source)
-    return Path(os.path.abspath(location)).name.removesuffix(".nemo")  # noqa: PTH100 (resolve() would follow links)
+def _check_replica_flags(context: typer.Context, replicating: Replicating) -> None:
+    for protocol in ("grpc", "metrics"):
+        if (origin := context.get_parameter_source(f"{protocol}_port")) and origin.name != "DEFAULT":
+            raise UnmoorError(f"Replicas answer only on the HTTP port. Leave out --{protocol}-port.")
+    if replicating.ray_address is not None and replicating.ray_dashboard_port:
+        raise UnmoorError("An existing cluster runs its own dashboard. Leave out --ray-dashboard-port.")

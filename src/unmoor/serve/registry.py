@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
+import re
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from unmoor.errors import NotFoundError, RequestError, UnmoorError
@@ -25,6 +28,16 @@ T = TypeVar("T")
 Versions = Mapping[int, Callable[[], TensorModel]]
 
 DRAIN_SECONDS = 30  # how long requests in flight may hold up an unload or a shutdown
+
+
+def model_name(source: str, name: str | None = None) -> str:
+    """What clients call a model: the name given, or else its source's last part."""
+    if name is None:
+        location = re.sub(r"^(?:hf|ngc):([^@:]*).*|^local:(.*)", r"\1\2", source)
+        name = Path(os.path.abspath(location)).name.removesuffix(".nemo")  # noqa: PTH100 (resolve() would follow links)
+    if not name or "/" in name:
+        raise UnmoorError(f"A model's name is one part of a URL's path, so it cannot be {name!r}. Pass another --name.")
+    return name
 
 
 class Repository(Protocol):

@@ -65,8 +65,13 @@ class Ports:
     metrics: int | None = None
 
 
-def _http_routes(registry: Registry) -> list[Route]:
+def http_routes(registry: Registry) -> list[Route]:
     return [*KServeHttp(registry).routes(), *openai.routes(registry), *web.routes(registry)]
+
+
+def warn_if_open(options: ServerOptions, loopback: bool) -> None:
+    if not loopback and not options.api_key:
+        logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", options.host)
 
 
 class Server:
@@ -179,10 +184,9 @@ class Server:
             }
             loopback = all(ipaddress.ip_address(sock.getsockname()[0]).is_loopback for sock in sockets.values())
             access = Access(options.api_key, loopback)
-            if not loopback and not options.api_key:
-                logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", options.host)
+            warn_if_open(options, loopback)
             builders: dict[str, Callable[[socket.socket], Listener]] = {
-                "HTTP": lambda sock: HttpListener(Application(_http_routes(registry), access), sock, tls),
+                "HTTP": lambda sock: HttpListener(Application(http_routes(registry), access), sock, tls),
                 "gRPC": lambda sock: GrpcListener(KServeGrpc(registry, access).handlers(), sock, tls),
                 "metrics": lambda sock: HttpListener(Application(metrics.routes(registry), access), sock),
             }
