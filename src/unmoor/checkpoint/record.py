@@ -11,10 +11,12 @@ from unmoor.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Supplied:
-    """What the user adds to a checkpoint that does not record it."""
+    """What the user adds to a checkpoint that does not record it, and how the caller wants it opened."""
 
     tokenizer: Tokenizer | None = None  # --tokenizer
     heads: int | None = None  # --heads
+    exact_merge: bool = True  # see `open_checkpoint`
+    fetch_tokenizer: bool = True
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Pooling:
     mode: Literal["mean", "first", "last", "max"]
     normalize: bool = True
     max_tokens: int | None = None
+    refusal: str | None = None  # why there can be no embeddings; the model is good for everything else
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,5 +41,6 @@ class Checkpoint:
     tensor_parallel: int | None = 1  # as saved; None if the format does not tell
     pipeline_parallel: int | None = 1
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # with Hugging Face's keys
+    provenance: Mapping[str, Any] = field(default_factory=dict)  # how Unmoor quantized it
     pooling: Pooling | None = None
     extra_weights: Weights = field(default_factory=dict)  # BERT's "pooler" and "binary_head", kept for conversion

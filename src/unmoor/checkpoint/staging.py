@@ -10,12 +10,16 @@ from filelock import FileLock, Timeout
 from unmoor.errors import CheckpointError
 
 
+def check_replaceable(out: Path) -> None:
+    if Path.cwd().is_relative_to(out.resolve()):
+        raise CheckpointError(f"{out} is or holds the working folder, so it cannot be replaced. Name a new folder.")
+
+
 @contextmanager
 def staged_folder(out: Path) -> Iterator[Path]:
     """Gives an empty folder, which replaces `out` if the block ends without an error."""
     out = out.resolve()
-    if Path.cwd().is_relative_to(out):
-        raise CheckpointError(f"{out} is or holds the working folder, so it cannot be replaced. Name a new folder.")
+    check_replaceable(out)
     # The name is fixed, so that the next run clears what a killed one left.
     stage = out.with_name(f".{out.name}.partial")
     new, old = stage / "new", stage / "old"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from unmoor.checkpoint.containers.region import Region
+from unmoor.checkpoint.containers.tree import Tree
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Activation, Llama3Scaling, Rotary
 
@@ -26,7 +27,11 @@ ACTIVATIONS: dict[Activation, tuple[str, ...]] = {
 
 
 def read_json(path: Path, kind: type[T]) -> T:
-    region = Region.of(path)
+    return parse_json(Region.of(path), kind)
+
+
+def parse_json(region: Region, kind: type[T]) -> T:
+    path = region.name
     if region.size > MAX_JSON_BYTES:
         raise CheckpointError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file.")
     try:
@@ -57,6 +62,10 @@ class Config:
             raise CheckpointError(f"{self.file} gives {key} as {value!r}; it must be of type {kind.__name__}.")
         return value
 
+    def part(self, key: str) -> "Config":
+        """The settings nested under `key`; none if it is absent."""
+        return Config(self.get(key, dict, {}), f"{self.file}: {key}")
+
     def flag(self, key: str) -> bool:
         return bool(self.values.get(key))
 
@@ -78,6 +87,16 @@ class Config:
     def refuse(self, key: str, remedy: str = "") -> NoReturn:
         value = json.dumps(self.values.get(key))[:200]
         raise CheckpointError(f"{self.file} sets {key} to {value}, which Unmoor does not implement. {remedy}".strip())
+
+
+def read_generation_config(tree: Tree, config: Config) -> dict[str, Any]:
+    ids = {key: config.values.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    name = "generation_config.json"
+    values = ids | (parse_json(tree.file(name), dict) if name in tree else {})
+    ends = values["eos_token_id"]
+    if ends is not None and not all(type(end) is int for end in (ends if isinstance(ends, list) else [ends])):
+        raise CheckpointError(f"{tree.name} gives eos_token_id as {ends!r}; it must be a token id or a list of them.")
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def read_rotary(config: Config, head_size: int, partial: bool) -> Rotary:

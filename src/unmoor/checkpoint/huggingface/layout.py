@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unmoor.checkpoint.containers.arrays import contiguous
 from unmoor.checkpoint.huggingface.family import Family
+from unmoor.checkpoint.quantized.matrices import join, take_rows
 from unmoor.model.graph import weight_shapes
 from unmoor.model.spec import Spec
-from unmoor.model.weights import Tensor, Weights
+from unmoor.model.weights import QuantizedTensor, Tensor, Weights
 
+TABLES = ("tokens", "positions", "token_types")
 EXTRA_LAYERS = ("pooler", "binary_head")  # BERT's, which the graph does not use
 
 
@@ -34,11 +37,22 @@ class Slot:
     def split(self, stored: Tensor) -> Iterator[tuple[str, Tensor]]:
         start = 0
         for name, shape in self.parts.items():
-            yield name, Tensor(shape, stored.dtype, partial(self._take, stored, start, shape))
+            if isinstance(stored, QuantizedTensor):
+                rows = np.arange(stored.shape[0]).reshape(self.groups, -1)[:, start : start + shape[0] // self.groups]
+                yield name, stored if len(self.parts) == 1 else take_rows(stored, rows.ravel())
+            else:
+                yield name, Tensor(shape, stored.dtype, partial(self._take, stored, start, shape))
             start += shape[0] // self.groups
 
     def join(self, weights: Weights) -> Tensor:
         parts = [weights[name] for name in self.parts]
+        if any(isinstance(part, QuantizedTensor) for part in parts):
+            joined = join(parts, 0, " and ".join(self.parts))
+            rows = np.split(np.arange(joined.shape[0]), np.cumsum([part.shape[0] for part in parts[:-1]], dtype=int))
+            grouped = np.hstack([part.reshape(self.groups, -1) for part in rows]).ravel()
+            return joined if self.groups == 1 else take_rows(joined, grouped)
+        if len(parts) == 1 and not self.skipped and not self.transposed:
+            return parts[0]  # which may be able to stream its rows
         dtypes = {part.dtype for part in parts}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
         return Tensor(self.shape, dtype, partial(self._put, parts, dtype))
@@ -46,7 +60,8 @@ class Slot:
     def _take(self, stored: Tensor, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         rows = (stored.read().T if self.transposed else stored.read())[self.skipped :]
         groups = rows.reshape(self.groups, -1, *shape[1:])
-        return groups[:, start : start + shape[0] // self.groups].reshape(shape)
+        part = groups[:, start : start + shape[0] // self.groups].reshape(shape)
+        return contiguous(part) if self.transposed else part
 
     def _put(self, parts: list[Tensor], dtype: np.dtype[Any]) -> NDArray[Any]:
         row = parts[0].shape[1:]

@@ -1,6 +1,7 @@
 """Finding the architecture of transformers that computes what a model computes."""
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
@@ -26,10 +27,17 @@ class Match:
     stray_biases: list[str]  # kinds of layer whose biases the family has no place for
 
 
-def find_match(spec: Spec, weights: Weights, token_ids: Fields, tokenizer_json: bytes) -> Match:
+def find_match(
+    spec: Spec,
+    weights: Weights,
+    token_ids: Fields,
+    tokenizer_json: bytes,
+    families: Collection[Family] = FAMILIES.values(),
+    library: str = "transformers",
+) -> Match:
     """Of the equal architectures, the one that needs the fewest changes."""
     matches = []
-    for family in FAMILIES.values():
+    for family in families:
         with suppress(CheckpointError):  # the family has no valid config for these sizes
             matches.append(_match(family, _plain(spec), weights, token_ids))
 
@@ -38,11 +46,15 @@ def find_match(spec: Spec, weights: Weights, token_ids: Fields, tokenizer_json: 
         retokenized = not match.family.keeps_tokenizer(tokenizer_json)
         return len(match.differences), len(match.stray_biases), retokenized, len(match.changes), renamed
 
+    if not matches:
+        raise CheckpointError(
+            f"Unmoor knows no equal architecture in {library}. It can still run and serve this model."
+        )
     best = min(matches, key=distance)
     if best.differences or best.stray_biases:
         biases = f"it has no place for the biases of this model's {', '.join(best.stray_biases)} layers"
         raise CheckpointError(
-            f"Unmoor knows no equal architecture in transformers. The nearest is {best.family.architecture}, "
+            f"Unmoor knows no equal architecture in {library}. The nearest is {best.family.architecture}, "
             f"but {'; '.join(best.differences) or biases}. Unmoor can still run and serve it."
         )
     return best
@@ -51,7 +63,7 @@ def find_match(spec: Spec, weights: Weights, token_ids: Fields, tokenizer_json: 
 def _match(family: Family, spec: Spec, weights: Weights, token_ids: Fields) -> Match:
     def written(spec: Spec) -> tuple[Fields, Spec]:
         config = family.write(spec, token_ids)
-        read_back = replace(family.read(config), family=spec.family)
+        read_back = replace(family.read(config), family=spec.family, cache_scales=spec.cache_scales)
         return config, _plain(replace(read_back, head="none") if spec.head == "none" else read_back)
 
     changes, (_, target) = [], written(spec)
@@ -71,7 +83,7 @@ def _match(family: Family, spec: Spec, weights: Weights, token_ids: Fields) -> M
     biased = {role_of(name) for name in weights if name.endswith(".bias")}
     config |= {flag: not biased.isdisjoint(roles) for flag, roles in family.biases.items() if flag}
     needed = {name: shape for slot in slots(family, spec, config).values() for name, shape in slot.parts.items()}
-    stray = sorted({role_of(name) for name in weights if name not in needed})
+    stray = sorted({role_of(name) for name in weights if name not in needed and not name.endswith(".smoothing")})
     dtype = weights["tokens.weight"].dtype
     if added := {name: zeros(shape, dtype) for name, shape in needed.items() if name not in weights}:
         changes.append("zero biases added")

@@ -8,31 +8,39 @@ from typing import Any
 
 import numpy as np
 
-from unmoor.checkpoint.huggingface.config import Config, read_json
+from unmoor.checkpoint.containers.tree import open_tree
+from unmoor.checkpoint.huggingface.config import Config, read_generation_config
 from unmoor.checkpoint.huggingface.families import FAMILIES
 from unmoor.checkpoint.huggingface.family import Family
 from unmoor.checkpoint.huggingface.files import load_weights
-from unmoor.checkpoint.huggingface.layout import EXTRA_LAYERS, idle_shapes, slots, stored_name
+from unmoor.checkpoint.huggingface.layout import EXTRA_LAYERS, TABLES, idle_shapes, role_of, slots, stored_name
 from unmoor.checkpoint.huggingface.peft import apply_adapter
 from unmoor.checkpoint.huggingface.pooling import read_pooling
+from unmoor.checkpoint.quantized.modelopt import without_idle_smoothing
+from unmoor.checkpoint.quantized.provenance import read_provenance
+from unmoor.checkpoint.quantized.reading import ADAPTER_REFUSAL, decode_folder, layout_of
+from unmoor.checkpoint.quantized.stored import FLOATS
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Spec
-from unmoor.model.weights import Tensor
+from unmoor.model.weights import QuantizedTensor, Tensor
 from unmoor.text.loading import has_tokenizer, load_tokenizer
 from unmoor.text.tokenizer import Tokenizer
 
-_FLOATS = ("float32", "float16", "bfloat16")
 _SPELLINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias", ".decoder.bias": ".bias"}
 # Saved by older releases of transformers, and computed afresh by all.
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq|embeddings\.position_ids)")
 
 
-def open_huggingface(folder: Path, adapter: Path | None) -> Checkpoint:
-    config = Config.read(folder / "config.json")
-    family = _family_of(config)
+def open_huggingface(folder: Path, adapter: Path | None, exact_merge: bool) -> Checkpoint:
+    config, tree = Config.read(folder / "config.json"), open_tree(folder)
+    family, layout = _family_of(config), layout_of(folder, config)
+    if layout and adapter:
+        raise CheckpointError(ADAPTER_REFUSAL)
     spec = family.read(config.values)
     container, stored = load_weights(folder, "model", "pytorch_model")
+    if layout:
+        spec = replace(spec, cache_scales=decode_folder(folder, config, stored, spec.layers))
     stored = _respell(stored, family)
     head, tokens = (f"{stored_name(family, spec, layer)}.weight" for layer in ("head", "tokens"))
 
@@ -42,7 +50,7 @@ def open_huggingface(folder: Path, adapter: Path | None) -> Checkpoint:
         if head not in stored or _same_ends(stored[head], table):
             stored[head] = table
     if adapter:
-        stored = apply_adapter(adapter, stored, family)
+        stored = apply_adapter(adapter, stored, family, exact_merge)
     if head not in stored or (
         spec.head == "masked_lm" and f"{stored_name(family, spec, 'head_dense')}.weight" not in stored
     ):
@@ -58,9 +66,9 @@ def open_huggingface(folder: Path, adapter: Path | None) -> Checkpoint:
     }
     idle = {head, *idle_shapes(family, spec)}
     if unused := [name for name in stored if name not in idle]:
+        hint = "" if layout else " Heads for classification and other tasks are not implemented."
         raise CheckpointError(
-            f"{folder} holds {unused[0]}, which is no part of the {family.model_type} model in its config.json. "
-            "Heads for classification and other tasks are not implemented."
+            f"{folder} holds {unused[0]}, which is no part of the {family.model_type} model in its config.json.{hint}"
         )
 
     has_one = has_tokenizer(path.name for path in folder.iterdir())
@@ -71,21 +79,19 @@ def open_huggingface(folder: Path, adapter: Path | None) -> Checkpoint:
         return load_tokenizer(folder)
 
     return Checkpoint(
-        format=f"Hugging Face ({container})",
+        format=f"{layout or 'Hugging Face'} ({container})",
         spec=spec,
         weights=weights,
         load_tokenizer=tokenizer,
         tokenizer_description="Hugging Face" if has_one else None,
-        generation_config=_generation_config(folder, config),
+        generation_config=read_generation_config(tree, config),
+        provenance=read_provenance(tree),
         pooling=read_pooling(folder),
         extra_weights=extra_weights,
     )
 
 
 def _family_of(config: Config) -> Family:
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if config.flag(key):
-            config.refuse(key, "Open the unquantized model, and pass --quantize.")
     model_type = config.get("model_type", str)
     if model_type not in FAMILIES:
         raise CheckpointError(
@@ -127,17 +133,11 @@ def _take_weights(
             raise CheckpointError(f"The weights lack {name}, which the model in config.json needs.")
         if tensor.shape != slot.shape:
             raise CheckpointError(f"Tensor {name} has shape {tensor.shape}, but config.json implies {slot.shape}.")
-        if tensor.dtype.name not in _FLOATS:
-            raise CheckpointError(f"Tensor {name} is {tensor.dtype.name}; Unmoor reads {', '.join(_FLOATS)}.")
+        if tensor.dtype.name not in FLOATS:
+            raise CheckpointError(f"Tensor {name} is {tensor.dtype.name}; Unmoor reads {', '.join(FLOATS)}.")
+        if isinstance(tensor, QuantizedTensor) and (slot.transposed or role_of(min(slot.parts)) in TABLES):
+            raise CheckpointError(f"Tensor {name} is quantized, but Unmoor reads only linear layers so.")
         weights.update(slot.split(tensor))
-    return weights
-
-
-def _generation_config(folder: Path, config: Config) -> dict[str, Any]:
-    ids = {key: config.values.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    path = folder / "generation_config.json"
-    values = ids | (read_json(path, dict) if path.exists() else {})
-    ends = values["eos_token_id"]
-    if ends is not None and not all(type(end) is int for end in (ends if isinstance(ends, list) else [ends])):
-        raise CheckpointError(f"{folder} gives eos_token_id as {ends!r}; it must be a token id or a list of them.")
-    return {key: value for key, value in values.items() if value is not None}
+        if isinstance(tensor, QuantizedTensor) and (factors := stored.pop(name.replace(".weight", ".smoothing"), None)):
+            weights |= {part.replace(".weight", ".smoothing"): factors for part in slot.parts}
+    return without_idle_smoothing(weights)

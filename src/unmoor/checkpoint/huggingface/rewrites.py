@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unmoor.checkpoint.huggingface.layout import role_of
+from unmoor.checkpoint.quantized.matrices import take_rows
 from unmoor.model.spec import Spec
-from unmoor.model.weights import Tensor, Weights
+from unmoor.model.weights import QuantizedTensor, Tensor, Weights
 
 Rewritten = tuple[Spec, Weights] | None
 
@@ -33,9 +34,9 @@ def pair_rotary_halves(spec: Spec, weights: Weights, target: Spec) -> Rewritten:
     turned = spec.rotary.channels
     order = np.r_[0:turned:2, 1:turned:2, turned : spec.head_size]
     reordered = {
-        name: _rows(tensor, (np.arange(0, tensor.shape[0], spec.head_size)[:, None] + order).ravel())
+        name: take_rows(tensor, (np.arange(0, tensor.shape[0], spec.head_size)[:, None] + order).ravel())
         for name, tensor in weights.items()
-        if role_of(name) in ("q", "k", "q_norm", "k_norm")
+        if _has_rows_of(name, "q", "k", "q_norm", "k_norm")
     }
     return replace(spec, rotary=replace(spec.rotary, interleaved=False)), {**weights, **reordered}
 
@@ -45,6 +46,8 @@ def scale_queries(spec: Spec, weights: Weights, target: Spec) -> Rewritten:
         return None
     factor = (spec.attention_scale or spec.head_size**-0.5) / (target.attention_scale or spec.head_size**-0.5)
     last = "q_norm" if spec.qk_norm else "q"
+    if isinstance(weights[f"layers.0.{last}.weight"], QuantizedTensor):
+        return None
     scaled = {name: _computed(weights[name], np.multiply, factor) for name in weights if role_of(name) == last}
     return replace(spec, attention_scale=target.attention_scale), {**weights, **scaled}
 
@@ -64,7 +67,7 @@ def repeat_key_value_heads(spec: Spec, weights: Weights, target: Spec) -> Rewrit
         return None
     heads = np.arange(spec.kv_heads * spec.head_size).reshape(spec.kv_heads, -1)
     rows = heads.repeat(spec.heads // spec.kv_heads, axis=0).ravel()
-    repeated = {name: _rows(tensor, rows) for name, tensor in weights.items() if role_of(name) in ("k", "v")}
+    repeated = {name: take_rows(tensor, rows) for name, tensor in weights.items() if _has_rows_of(name, "k", "v")}
     return replace(spec, kv_heads=spec.heads), {**weights, **repeated}
 
 
@@ -89,12 +92,12 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
     return Tensor(shape, dtype, lambda: np.zeros(shape, dtype))
 
 
+def _has_rows_of(name: str, *roles: str) -> bool:
+    return role_of(name) in roles and not name.endswith(".smoothing")
+
+
 def _computed(tensor: Tensor, operation: np.ufunc, operand: float) -> Tensor:
     def read() -> NDArray[Any]:
         return np.asarray(operation(tensor.read(), np.float32(operand), dtype=np.float32))
 
     return Tensor(tensor.shape, np.dtype(np.float32), read)
-
-
-def _rows(tensor: Tensor, rows: NDArray[np.intp]) -> Tensor:
-    return Tensor((len(rows), *tensor.shape[1:]), tensor.dtype, lambda: tensor.read()[rows])

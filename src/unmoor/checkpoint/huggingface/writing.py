@@ -5,19 +5,22 @@ import logging
 import re
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from unmoor.checkpoint.containers.safetensors import byte_size, save_safetensors
+from unmoor.checkpoint.huggingface.family import Fields
 from unmoor.checkpoint.huggingface.layout import EXTRA_LAYERS, idle_shapes, slots, stored_name
 from unmoor.checkpoint.huggingface.matching import Match, find_match
 from unmoor.checkpoint.huggingface.pooling import pooling_files
 from unmoor.checkpoint.huggingface.rewrites import zeros
 from unmoor.checkpoint.progress import byte_progress
+from unmoor.checkpoint.quantized.reading import expanded
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.checkpoint.staging import staged_folder
 from unmoor.errors import CheckpointError
-from unmoor.model.weights import Tensor, Weights
+from unmoor.model.weights import QuantizedTensor, Tensor, Weights
 from unmoor.text.export import huggingface_files
 from unmoor.text.tokenizer import Tokenizer
 
@@ -26,43 +29,76 @@ logger = logging.getLogger(__name__)
 SHARD_BYTES = 5 * 10**9
 
 
+class Shard(dict[str, Tensor]):
+    """The tensors of one safetensors file."""
+
+
+Contents = dict[str, Any]  # by file name: bytes, a Shard, or what is written as JSON
+
+
 def convert(checkpoint: Checkpoint, out: Path, overwrite: bool = False, shard_bytes: int = SHARD_BYTES) -> Match:
     """Writes `out` whole or not at all, and tells which architecture it holds."""
     check_destination(out, overwrite)
+    plain = expanded(checkpoint)
+    contents, token_ids = text_files(plain)
+    tokenizer_json = contents["tokenizer.json"]
+    match = find_match(plain.spec, plain.weights, token_ids, tokenizer_json)
+    if (
+        any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.weights.values())
+        or plain.spec != checkpoint.spec
+    ):
+        match.changes.insert(0, "quantization undone")
+    contents |= model_files(match, stored_tensors(match, plain.extra_weights), {}, tokenizer_json, shard_bytes)
+    write_folder(out, contents, lambda: check_destination(out, overwrite))
+    return match
+
+
+def text_files(checkpoint: Checkpoint) -> tuple[Contents, Fields]:
+    """The files that no architecture changes, and the ids of the special tokens."""
     tokenizer = checkpoint.load_tokenizer()
     token_ids = _token_ids(checkpoint, tokenizer)
-    files = huggingface_files(tokenizer)
-    match = find_match(checkpoint.spec, checkpoint.weights, token_ids, files["tokenizer.json"])
-    if not match.family.keeps_tokenizer(files["tokenizer.json"]):
-        logger.warning("Load the tokenizer with PreTrainedTokenizerFast: AutoTokenizer would split text otherwise.")
-    tensors = _tensors(match, checkpoint.extra_weights)
-    shards = _shards(tensors, shard_bytes)
-    total = sum(map(byte_size, tensors.values()))
-
-    documents: dict[str, Any] = {"config.json": _config(match, tensors)}
-    if match.spec.head == "lm":
+    contents: Contents = dict(huggingface_files(tokenizer))
+    if checkpoint.spec.head == "lm":
         settings = {**checkpoint.generation_config, **token_ids}
-        documents["generation_config.json"] = {
+        contents["generation_config.json"] = {
             key: value for key, value in settings.items() if value is not None and key != "_from_model_config"
         }
     if checkpoint.pooling:
-        documents |= pooling_files(checkpoint.pooling, match.spec.hidden_size)
+        contents |= pooling_files(checkpoint.pooling, checkpoint.spec.hidden_size)
+    return contents, token_ids
+
+
+def model_files(
+    match: Match, tensors: Weights, settings: Fields, tokenizer_json: bytes, shard_bytes: int = SHARD_BYTES
+) -> Contents:
+    """config.json, with `settings` added, and the files of the weights."""
+    if not match.family.keeps_tokenizer(tokenizer_json):
+        logger.warning("Load the tokenizer with PreTrainedTokenizerFast: AutoTokenizer would split text otherwise.")
+    shards = _shards(tensors, shard_bytes)
+    contents: Contents = {"config.json": _config(match, tensors) | settings, **shards}
     if len(shards) > 1:
         shard_of = {name: file for file, shard in shards.items() for name in shard}
-        documents["model.safetensors.index.json"] = {"metadata": {"total_size": total}, "weight_map": shard_of}
-    files |= {name: json.dumps(document, indent=2).encode() + b"\n" for name, document in documents.items()}
+        total = sum(map(byte_size, tensors.values()))
+        contents["model.safetensors.index.json"] = {"metadata": {"total_size": total}, "weight_map": shard_of}
+    return contents
 
+
+def write_folder(out: Path, contents: Contents, check_unused: Callable[[], None]) -> None:
+    """Writes `out` whole or not at all."""
+    total = sum(byte_size(tensor) for file in contents.values() if isinstance(file, Shard) for tensor in file.values())
     with staged_folder(out) as folder:
         if total > (free := shutil.disk_usage(folder).free):
             raise CheckpointError(f"{out} needs {total / 1e9:.1f} GB, but its disk has {free / 1e9:.1f} GB free.")
-        for name, content in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
         with byte_progress(f"Writing {out.name}", total) as count:
-            for name, shard in shards.items():
-                save_safetensors(folder / name, shard, count)
-        check_destination(out, overwrite)  # it may have appeared meanwhile
-    return match
+            for name, content in contents.items():
+                (path := folder / name).parent.mkdir(exist_ok=True)
+                if isinstance(content, Shard):
+                    save_safetensors(path, content, count)
+                elif isinstance(content, bytes):
+                    path.write_bytes(content)
+                else:
+                    path.write_text(json.dumps(content, indent=2) + "\n")
+        check_unused()  # it may have appeared meanwhile
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -94,7 +130,7 @@ def _config(match: Match, tensors: Weights) -> dict[str, Any]:
     return config
 
 
-def _tensors(match: Match, extra_weights: Weights) -> dict[str, Tensor]:
+def stored_tensors(match: Match, extra_weights: Weights) -> dict[str, Tensor]:
     family, spec = match.family, match.spec
     tensors = {name: slot.join(match.weights) for name, slot in slots(family, spec, match.config).items()}
     if spec.head == "masked_lm" and not spec.tied_embeddings:  # transformers then unties the bias too
@@ -109,12 +145,12 @@ def _tensors(match: Match, extra_weights: Weights) -> dict[str, Tensor]:
     return tensors | {name: zeros(shape, dtype) for name, shape in idle_shapes(family, spec).items()}
 
 
-def _shards(tensors: Weights, shard_bytes: int) -> dict[str, dict[str, Tensor]]:
-    shards: list[dict[str, Tensor]] = []
+def _shards(tensors: Weights, shard_bytes: int) -> dict[str, Shard]:
+    shards: list[Shard] = []
     room = -1
     for name, tensor in tensors.items():
         if byte_size(tensor) > room:
-            shards.append({})
+            shards.append(Shard())
             room = shard_bytes
         shards[-1][name] = tensor
         room -= byte_size(tensor)

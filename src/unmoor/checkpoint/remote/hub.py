@@ -9,21 +9,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from unmoor.checkpoint.remote.downloads import download, is_plain_path, reporting
+from unmoor.checkpoint.remote.downloads import TIMEOUT_SECONDS, download, is_plain_path, reporting
 from unmoor.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-Purpose = Literal["model", "tokenizer", "adapter"]
+# A "tokenizer" may be that of a checkpoint in the repository; "tokenizer files" never bring any weights.
+Purpose = Literal["model", "tokenizer", "tokenizer files", "adapter"]
 
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/([^@]+))?(?:@(.+))?")
-_SETTINGS = r"(generation_config|modules|sentence_bert_config|config_sentence_transformers|\d+_Pooling/config)\.json"
+_SETTINGS = (
+    r"(generation_config|modules|sentence_bert_config|config_sentence_transformers|\d+_Pooling/config"
+    r"|hf_quant_config|unmoor_quantization)\.json"
+)
 _SHARD = r"(-\d+-of-\d+)"
 # Of each list, the first pattern that matches anything gives the files.
 _HUGGINGFACE_WEIGHTS = (
     r"model\.safetensors",
     rf"model{_SHARD}\.safetensors|model\.safetensors(\.index\.json|{_SHARD}\.safetensors)",
     rf"pytorch_model{_SHARD}?\.bin(\.index\.json)?",
+    r"rank\d+\.safetensors|nemo_context/.*",
 )
 _MEGATRON_WEIGHTS = (
     r".*\.nemo",
@@ -88,8 +93,10 @@ def _wanted(name: str, listing: Collection[str], file: str | None, purpose: Purp
     described = [path for path in listing if path in {*HUGGINGFACE_FILES, "config.json"}]
     if file:
         wanted = first_of(re.escape(file))
-    elif purpose == "tokenizer" and has_tokenizer(listing):
+    elif purpose.startswith("tokenizer") and has_tokenizer(listing):
         wanted = described
+    elif purpose == "tokenizer files":
+        wanted = []
     elif purpose == "adapter" and (weights := first_of(*_ADAPTER_WEIGHTS)):
         wanted = ["adapter_config.json", *weights]
     elif purpose == "model" and "config.json" in listing and (weights := first_of(*_HUGGINGFACE_WEIGHTS)):
@@ -113,7 +120,7 @@ def _download(name: str, repository: str, revision: str, storage: Path, file: st
     with reporting(f"hf:{name}"):
         try:
             api = hub.HfApi()
-            commit = api.model_info(repository, revision=revision).sha
+            commit = api.model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS).sha
             tree = api.list_repo_tree(repository, recursive=True, revision=commit)
             files = {entry.path: entry.lfs for entry in tree if isinstance(entry, hub.RepoFile)}
             wanted = _wanted(name, list(filter(is_plain_path, files)), file, purpose)

@@ -1,0 +1,1 @@
+"""The layouts of quantized checkpoints: compressed-tensors, Model Optimizer and TensorRT-LLM."""
