@@ -3,6 +3,7 @@ from transformers import AutoTokenizer
 
 from tests.text.kinds import LLAMA3_FOLDER, tokenizer_of
 from unmoor.errors import RequestError
+from unmoor.text import sandbox
 from unmoor.text.chat import chat_text, render_chat
 
 MESSAGES = [{"role": "user", "content": "Où <b>est</b> 東京?"}, {"role": "assistant", "content": "It is "}]
@@ -53,3 +54,25 @@ def test_a_supplied_template_can_write_special_tokens_for_any_tokenizer(kind):
 def test_a_chat_that_cannot_be_rendered_says_why(template, messages, reason):
     with pytest.raises(RequestError, match=reason):
         chat_text(tokenizer_of("gpt2"), messages, template=template)
+
+
+DOUBLING = "{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s OP n.s %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran for"),
+        ("{% macro f(n) %}{{ (f(n - 1) ~ f(n - 1)) if n }}{% endmacro %}{{ f(60) }}", "ran for"),
+        ("{% for a in range(99) %}" + "text" * 9 + "{% endfor %}", "characters"),
+        ("{{ ('a' * 10 ** 12) | length }}", "characters"),
+        (DOUBLING.replace("OP", "~"), "characters"),
+        (DOUBLING.replace("OP", "+"), "characters"),
+        ("{{ 9 ** (9 ** 9) }}", "bits"),
+    ],
+)
+def test_a_template_has_limited_time_and_output(template, reason, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 1000)
+    with pytest.raises(RequestError, match=reason):
+        chat_text(tokenizer_of("huggingface"), MESSAGES, template=template)

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from unmoor.errors import RequestError
+from unmoor.text.sandbox import Sandbox, render
 from unmoor.text.tokenizer import Tokenizer
 
 _END_OF_MESSAGE = "\ue000end of message\ue000"
@@ -56,7 +56,7 @@ def chat_text(
         "add_generation_prompt": add_generation_prompt and not continue_final_message,
     }
     try:
-        text = _compile(source).render(context)
+        text = render(_compile(source), context)
     except TemplateSyntaxError as error:
         raise RequestError(
             f"The chat template has an error on line {error.lineno} ({error}). Supply another with --chat-template."
@@ -93,9 +93,7 @@ def _refuse(message: str) -> NoReturn:
 
 @lru_cache(maxsize=32)
 def _compile(source: str) -> Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    return sandbox.from_string(source)
+    return sandbox.bounded(source)
