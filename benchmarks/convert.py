@@ -68,6 +68,8 @@ def measure(folder: Path, store: str, layers: int, runs: int) -> list[str]:
     builder.join()
     if builder.exitcode:
         raise SystemExit("Could not build the checkpoint.")
+    shutil.copyfile(nemo, copy)  # a virtual machine's first use of its memory is slow, and would flatter convert
+    copy.unlink()
     inspects, copies, converts = [], [], []
     for _ in range(runs):
         inspects.append(cost_of(UNMOOR, "inspect", nemo))
@@ -92,7 +94,10 @@ def main() -> None:
     parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
     parser.add_argument("--layers", type=int, default=7, help="436 MB each")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="two runs each of ranks and torch_dist: about a minute")
     arguments = parser.parse_args()
+    if arguments.quick:
+        arguments.stores, arguments.runs = ["ranks", "torch_dist"], 2
     rows = []
     for store in arguments.stores:
         with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unmoor.checkpoint.containers import tree
+from unmoor.checkpoint.containers.arrays import contiguous, strips
 from unmoor.checkpoint.containers.inert_pickle import Inert, unpickle
 from unmoor.checkpoint.containers.mosaic import Mosaic, Tile
 from unmoor.checkpoint.containers.plain_yaml import load_yaml
@@ -109,14 +110,27 @@ values = st.recursive(
 
 @given(values, st.integers(1, 5))
 def test_plain_data_unpickles_as_itself(value, protocol):
-    data = pickle.dumps(value, protocol)
-    assert unpickle(memoryview(data + b"more")) == (value, len(data))
+    file = io.BytesIO(pickle.dumps(value, protocol) + b"more")
+    assert (unpickle(file), file.read()) == (value, b"more")
 
 
-@pytest.mark.parametrize("data", [b"\x80\x02Nr\xff\xff\xff\x0f.", b"\x80\x04\x8e" + b"\x7f" * 8 + b"."])
+@pytest.mark.parametrize("data", [pickle.BINBYTES8, pickle.BYTEARRAY8, pickle.BINUNICODE8])
 def test_a_pickle_cannot_claim_memory_by_a_number(data):
-    with pytest.raises(ValueError, match=r"not a pickle|ends early"):
-        unpickle(memoryview(data))
+    with pytest.raises(ValueError, match="not a pickle"):
+        unpickle(io.BytesIO(data + (1 << 40).to_bytes(8, "little") + b"."))
+
+
+@pytest.mark.parametrize("growth", [pickle.TUPLE1 * 500_000, (pickle.DUP + pickle.TUPLE2) * 99], ids=["deep", "wide"])
+def test_a_key_that_cannot_be_hashed_in_time_is_refused(growth):
+    with pytest.raises(ValueError, match="a tuple nests"):
+        unpickle(io.BytesIO(pickle.EMPTY_DICT + pickle.NONE + growth + pickle.NONE + pickle.SETITEM + pickle.STOP))
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (5, 1), (300, 513)])
+def test_a_transposed_matrix_is_put_in_order(shape):
+    matrix = np.random.default_rng(0).standard_normal(shape).astype(np.float16).T
+    assert contiguous(matrix).flags.c_contiguous
+    assert b"".join(strips(Tensor.of(matrix))) == contiguous(matrix).tobytes() == matrix.tobytes()
 
 
 def test_yaml_tags_are_data(written, tmp_path):

@@ -1,5 +1,6 @@
 """Megatron's distributed checkpoints, zarr and torch_dist: whole logical tensors, cut into chunks."""
 
+import io
 import json
 import math
 from functools import cache, cached_property, partial
@@ -57,7 +58,7 @@ class Distributed:
     def _metadata(self) -> Any:
         region = self._tree.file(".metadata")
         with parsing(region.name):
-            return unpickle(region.view())[0].state
+            return unpickle(io.BytesIO(region.view())).state
 
     @cached_property
     def _places(self) -> dict[tuple[str, tuple[int, ...]], Any]:

@@ -5,10 +5,13 @@ Real checkpoints pickle whatever their training script had at hand, so a list of
 
 import io
 import pickle
-import pickletools
-import re
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
+
+_MAX_TUPLE_DEPTH, _MAX_NESTED_ITEMS = 32, 100_000
+
+File = io.RawIOBase | io.BytesIO
 
 
 class Inert:
@@ -45,12 +48,45 @@ class _Dict(dict[Any, Any]):
         """A state dict carries version numbers here."""
 
 
-_CONTAINERS: Mapping[str, Callable[..., Any]] = {"collections.OrderedDict": _Dict, "torch.Size": tuple}
+def _hashable(value: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Hashing a tuple visits every tuple in it with no limit, so a few bytes could crash or hang the interpreter."""
+    level, items = [value], 0
+    for _ in range(_MAX_TUPLE_DEPTH):
+        if not (level := [item for parent in level for item in parent if isinstance(item, tuple)]):
+            return value
+        if (items := items + sum(map(len, level))) > _MAX_NESTED_ITEMS:
+            break
+    raise ValueError(f"a tuple nests over {_MAX_TUPLE_DEPTH} levels or {_MAX_NESTED_ITEMS} items")
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, functions: Mapping[str, Callable[..., Any]]) -> None:
-        super().__init__(io.BytesIO(data), encoding="latin1")
+def _checking_tuples(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def checked(unpickler: Any) -> None:
+        load(unpickler)
+        _hashable(unpickler.stack[-1])
+
+    return checked
+
+
+_CONTAINERS: Mapping[str, Callable[..., Any]] = {
+    "collections.OrderedDict": _Dict,
+    "torch.Size": lambda sizes: _hashable(tuple(sizes)),
+}
+_TUPLE_OPCODES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+# The first allocates whatever its length field says, and the others share what they load with the whole process.
+_REFUSED_OPCODES = pickle.BYTEARRAY8 + pickle.EXT1 + pickle.EXT2 + pickle.EXT4
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python. The C one has no hooks, and allocates whatever a length or a memo index says."""
+
+    dispatch = {  # noqa: RUF012
+        opcode: _checking_tuples(load) if opcode in _TUPLE_OPCODES else load
+        for opcode, load in pickle._Unpickler.dispatch.items()
+        if opcode not in _REFUSED_OPCODES
+    }
+
+    def __init__(self, file: File, functions: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__(file, encoding="latin1")
         self._functions = {**_CONTAINERS, **functions}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -61,44 +97,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(
-    data: memoryview,
+    file: File,
     functions: Mapping[str, Callable[..., Any]] | None = None,
     persistent_load: Callable[[Any], Any] | None = None,
-) -> tuple[Any, int]:
-    """The first pickle in `data`, and its length. Raises ValueError if it is malformed."""
-    length = _measure(data)
-    unpickler = _Unpickler(data[:length].tobytes(), functions or {})
+) -> Any:
+    """The next pickle in a file whose `read` allocates only what is there. Raises ValueError if it is malformed."""
+    unpickler = _Unpickler(file, functions or {})
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
     try:
-        return unpickler.load(), length
-    except (pickle.UnpicklingError, MemoryError) as error:
-        raise ValueError(error) from error
-
-
-def _plain_opcodes() -> re.Pattern[bytes]:
-    """Matches a run of opcodes whose arguments have no length field."""
-    by_size: dict[int, bytes] = {}
-    for opcode in pickletools.opcodes:
-        size = opcode.arg.n if opcode.arg else 0
-        if size >= 0 and opcode.name not in ("STOP", "LONG_BINPUT", "EXT1", "EXT2", "EXT4"):
-            by_size[size] = by_size.get(size, b"") + re.escape(opcode.code.encode("latin1"))
-    fixed = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
-    small_memo_index, lines = rb"r..[\x00-\x7f]\x00", rb"[ci][^\n]*+\n[^\n]*+\n|[ILF][^\n]*+\n"
-    return re.compile(b"(?:%s)*+" % b"|".join([*fixed, small_memo_index, lines]), re.DOTALL)
-
-
-_PLAIN_OPCODES = _plain_opcodes()
-_LENGTH_FIELD_SIZES = dict.fromkeys(b"UC\x8a\x8c", 1) | dict.fromkeys(b"TBX\x8b", 4) | dict.fromkeys(b"\x8d\x8e\x96", 8)
-
-
-def _measure(data: memoryview) -> int:
-    """Where the pickle ends. The unpickler allocates whatever a length or memo index says, so they are checked here."""
-    position = 0
-    while (run := _PLAIN_OPCODES.match(data, position)) and (position := run.end()) < len(data):
-        if data[position] == pickle.STOP[0]:
-            return position + 1
-        if (size := _LENGTH_FIELD_SIZES.get(data[position])) is None:
-            raise ValueError(f"not a pickle at byte {position}")
-        position = min(len(data), position + 1 + size + int.from_bytes(data[position + 1 :][:size], "little"))
-    raise ValueError("the pickle ends early")
+        return unpickler.load()
+    except (pickle.UnpicklingError, struct.error, AssertionError, EOFError, LookupError, MemoryError) as error:
+        raise ValueError(f"not a pickle, or one that ends early: {error!r}") from error

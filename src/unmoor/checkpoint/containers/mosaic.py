@@ -3,14 +3,16 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unmoor.checkpoint.containers.arrays import STRIP_BYTES, StripedTensor
 from unmoor.checkpoint.containers.region import damaged
 from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor
@@ -55,23 +57,32 @@ class Mosaic:
         shape = (sum(map(len, wanted)), *self.shape[1:])
 
         def read() -> NDArray[Any]:
-            self._check_cover()
-            result = None
-            for corner, tensor in self.tiles:
-                moves = _moves(wanted, corner[0], corner[0] + tensor.shape[0])
-                if not moves:
-                    continue
-                data = tensor.read()
-                if (part := data[moves[0][0]]).shape == shape:
-                    return np.require(part, requirements=["C_CONTIGUOUS", "ALIGNED"])
-                result = np.empty(shape, self.dtype) if result is None else result
-                columns = [slice(start, start + size) for start, size in zip(corner[1:], data.shape[1:], strict=True)]
-                for source, target in moves:
-                    result[target, *columns] = data[source]
-            assert result is not None
-            return result
+            return np.require(self._gather(wanted, self._tile_reader()), requirements=["C_CONTIGUOUS", "ALIGNED"])
 
-        return Tensor(shape, self.dtype, read)
+        def strips() -> Iterator[NDArray[Any]]:
+            read_tile, step = self._tile_reader(), 1 + STRIP_BYTES // (math.prod(shape[1:]) * self.dtype.itemsize or 1)
+            for rows in wanted:
+                for start in range(0, len(rows), step):
+                    yield self._gather([rows[start : start + step]], read_tile)
+
+        return StripedTensor(shape, self.dtype, read, strips)
+
+    def _tile_reader(self) -> Callable[[int], NDArray[Any]]:
+        self._check_cover()
+        return cache(lambda index: self.tiles[index].tensor.read())
+
+    def _gather(self, wanted: Sequence[range], read_tile: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
+        """A view, where one tile holds them all."""
+        shape, result = (sum(map(len, wanted)), *self.shape[1:]), None
+        for index, (corner, tensor) in enumerate(self.tiles):
+            for source, target in _moves(wanted, corner[0], corner[0] + tensor.shape[0]):
+                if (part := read_tile(index)[source]).shape == shape:
+                    return part
+                result = np.empty(shape, self.dtype) if result is None else result
+                columns = [slice(start, start + size) for start, size in zip(corner[1:], part.shape[1:], strict=True)]
+                result[target, *columns] = part
+        assert result is not None
+        return result
 
     def _check_cover(self) -> None:
         """Boxes cover a box exactly once if and only if their corners, with alternating signs, add up to its own."""

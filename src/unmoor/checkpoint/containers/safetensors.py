@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -10,14 +10,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
+from unmoor.checkpoint.containers.arrays import strips
 from unmoor.checkpoint.containers.region import Region, damaged, parsing
 from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor, Weights
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-WRITE_BYTES = 16 << 20
 SMALL_BYTES = 192 << 20
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -70,10 +69,10 @@ def save_safetensors(path: Path, tensors: Weights, count: Callable[[int], None])
     def write(name: str) -> None:
         with path.open("r+b") as file:
             file.seek(8 + len(header) + entries[name]["data_offsets"][0])
-            for rows in _pieces(tensors[name].read()):
-                count(file.write(rows))
+            for rows in strips(tensors[name]):
+                count(file.write(rows.view(np.uint8).data))
 
-    # Joining a tensor's shards takes about as long as writing it, and two threads overlap the two.
+    # One thread maps and reorders its tensor while the other writes.
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(write, [name for name in entries if byte_size(tensors[name]) <= SMALL_BYTES]))
     for name in entries:
@@ -83,11 +82,3 @@ def save_safetensors(path: Path, tensors: Weights, count: Callable[[int], None])
 
 def byte_size(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
-
-
-def _pieces(array: NDArray[Any]) -> Iterator[memoryview]:
-    """A few rows at a time, so that a strided array is never copied whole."""
-    if array.size:
-        step = max(1, WRITE_BYTES * len(array) // array.nbytes)
-        for start in range(0, len(array), step):
-            yield np.ascontiguousarray(array[start : start + step]).view(np.uint8).data

@@ -1,5 +1,6 @@
 """What `torch.save` writes: a zip from PyTorch 1.6 on, and a run of pickles followed by raw storages before that."""
 
+import io
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from unmoor.checkpoint.containers.inert_pickle import dotted_name, unpickle
+from unmoor.checkpoint.containers.inert_pickle import File, dotted_name, unpickle
 from unmoor.checkpoint.containers.region import Region, damaged, parsing
 from unmoor.checkpoint.containers.tree import ZIP_MAGIC, open_zip
 from unmoor.errors import CheckpointError
@@ -73,21 +74,17 @@ def _load_zip(region: Region, align: bool) -> Any:
     archive = archive.under(archive.names()[0])
     if "byteorder" in archive and archive.file("byteorder").bytes() != b"little":
         raise CheckpointError(f"{region.name} was saved on a big-endian machine, which Unmoor does not support.")
-    return _load(archive.file("data.pkl").view(), lambda key: archive.file(f"data/{key}"), align)[0]
+    return _load(io.BytesIO(archive.file("data.pkl").view()), lambda key: archive.file(f"data/{key}"), align)[0]
 
 
 def _load_pre_zip(region: Region, align: bool) -> Any:
-    data, position, header = region.view(), 0, []
-    for _ in ("magic number", "version", "machine"):
-        value, length = unpickle(data[position:])
-        header.append(value)
-        position += length
-    if header[0] != _PRE_ZIP_MAGIC or not header[2]["little_endian"]:
+    file = region.open()
+    magic, _version, machine = (unpickle(file) for _ in range(3))
+    if magic != _PRE_ZIP_MAGIC or not machine["little_endian"]:
         raise damaged(region.name, "torch.save on a little-endian machine did not write it")
     regions: dict[str, Region] = {}
-    saved, length, storages = _load(data[position:], regions.__getitem__, align)
-    keys, keys_length = unpickle(data[position + length :])
-    position += length + keys_length
+    saved, storages = _load(file, regions.__getitem__, align)
+    keys, position = unpickle(file), file.tell()
     for key in keys:
         regions[key] = region.slice(position + 8, storages[key].size)  # after a count of its elements
         position += 8 + storages[key].size
@@ -96,7 +93,7 @@ def _load_pre_zip(region: Region, align: bool) -> Any:
     return saved
 
 
-def _load(data: memoryview, locate: Callable[[str], Region], align: bool) -> tuple[Any, int, dict[str, _Storage]]:
+def _load(file: File, locate: Callable[[str], Region], align: bool) -> tuple[Any, dict[str, _Storage]]:
     storages: dict[str, _Storage] = {}
 
     def load_storage(reference: Any) -> Any:
@@ -134,7 +131,7 @@ def _load(data: memoryview, locate: Callable[[str], Region], align: bool) -> tup
         "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
         "torch._tensor._rebuild_from_type_v2": lambda *args: args[0](*args[2]),
     }
-    return *unpickle(data, functions, load_storage), storages
+    return unpickle(file, functions, load_storage), storages
 
 
 def _extent(offset: int, shape: tuple[int, ...], strides: tuple[int, ...], capacity: int) -> int:
