@@ -77,6 +77,8 @@ def _fuse_qkv(parts, spec, layout):
 def _layer(graph, layout, layer):
     """Yields (key, expert, split axis, each rank's shard, whether that is a gate above an up)."""
     first_norm, second_norm, qkv, out, fc1, fc2 = _layer_names(layout)
+    if graph.spec.block == "post_norm" and layout.mcore:
+        first_norm, second_norm = "post_att_layernorm.", "post_mlp_layernorm."
     for kind in ("weight", "bias"):
 
         def shards(name, axis=None, kind=kind):
@@ -119,6 +121,7 @@ def _ends(graph, layout):
         "tokens": f"{inner}embedding.word_embeddings",
         "positions": f"{inner}embedding.position_embeddings",
         "token_types": f"{inner}embedding.tokentype_embeddings",
+        "embedding_norm": "encoder.initial_layernorm",
         "final_norm": final,
         "head": f"{inner}output_layer" if graph.spec.causal or layout.mcore else "lm_head",
         "head_dense": "lm_head.dense",
@@ -375,7 +378,8 @@ def save_nemo2(path, graph, layout, lora=None):
         "tokenizer": {"_target_": "nemo.collections.common.SentencePieceTokenizer", "model_path": "tokenizer.model"},
     }
     chunks, alpha, rank, base = lora or (chunks_of(graph, layout), None, None, None)
-    moments = {f"optimizer.state.exp_avg.module.{key}": chunks[key] for key in list(chunks)[:2]}
+    optimizers = zip(("optimizer", "chained_1.optimizer"), chunks, strict=False)  # experts have one of their own
+    moments = {f"{optimizer}.state.exp_avg.module.{key}": chunks[key] for optimizer, key in optimizers}
     save_distributed(path / "weights", {f"module.{key}": c for key, c in chunks.items()} | moments, layout.store)
     if lora:
         model["model_transform"] = {"_target_": f"{package}.peft.lora.LoRA", "alpha": alpha, "dim": rank}

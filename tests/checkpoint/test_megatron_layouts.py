@@ -11,6 +11,7 @@ from tests.checkpoint import megatron_writer as writer
 from tests.checkpoint.megatron_writer import Layout
 from tests.tiny import LLAMA, random_graph
 from unmoor.checkpoint import open_checkpoint
+from unmoor.checkpoint.containers.arrays import strips
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Experts, Llama3Scaling, Rotary, Spec
 from unmoor.model.weights import Tensor
@@ -97,6 +98,7 @@ def assert_same_weights(checkpoint, graph, tolerance=0):
     for name, tensor in checkpoint.weights.items():
         array, wanted = tensor.read(), graph.weights[name].read()
         assert (array.shape, array.dtype) == (tensor.shape, tensor.dtype) == (wanted.shape, wanted.dtype), name
+        assert b"".join(part.tobytes() for part in strips(tensor)) == array.tobytes(), name
         assert np.abs(array.astype(float) - wanted.astype(float)).max() <= tolerance, name
 
 
@@ -117,6 +119,23 @@ def test_a_saved_model_opens_unchanged(kind, seed, tmp_path):
 
     assert replace(checkpoint.spec, family="") == spec
     assert (checkpoint.tensor_parallel, checkpoint.pipeline_parallel) == (layout.tp, layout.pp)
+    assert_same_weights(checkpoint, graph)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("nemo1", Layout(names="legacy", tp=2, changes={"transformer_block_type": "post_ln"})),
+        ("nemo2", Layout("torch_dist", changes={"bert_type": "huggingface"})),
+    ],
+)
+def test_a_post_norm_bert_opens_unchanged(kind, layout, tmp_path):
+    encoder = {"family": "bert", "causal": False, "rotary": None, "head": "masked_lm", "token_types": 2}
+    spec = replace(SMALL, **encoder, gated=False, activation="gelu", block="post_norm", embedding_norm=layout.mcore)
+    spec = replace(spec, tied_embeddings=True)
+    graph = random_graph(spec, biases=True)
+    checkpoint = open_checkpoint(SAVERS[kind](tmp_path / "model.nemo", graph, layout))
+    assert checkpoint.spec == spec
     assert_same_weights(checkpoint, graph)
 
 

@@ -10,6 +10,9 @@ from unmoor.checkpoint.megatron.options import Options, unsupported
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Experts, Llama3Scaling, Rotary, Spec
 
+# Each hands GELU to a kernel that approximates it.
+_FUSIONS = ("bias_activation_fusion", "use_te_activation_func", "use_transformer_engine_op_fuser")
+_POST_NORM = {"transformer_block_type": "post_ln", "bert_type": "huggingface"}
 _NORMS: dict[str, Literal["layer", "rms"]] = {"": "layer", "layernorm": "layer", "rmsnorm": "rms"}
 
 
@@ -41,13 +44,9 @@ def build_spec(options: Options, tensors: Tensors, heads: int | None, vocab_size
     if (norm := _NORMS.get(options.text("normalization").lower())) is None:
         raise unsupported("normalization", options["normalization"])
     activation = options["activation"]
-    if activation == "gelu" and options.flag("bias_activation_fusion"):
-        activation = "gelu_tanh"  # the fused kernel approximates
-    parallel = options.flag("falcon") and (
-        options.flag("new_decoder_architecture") or options.flag("parallel_attention")
-    )
-    if parallel and Name("down", "bias", 0) in tensors:
-        raise unsupported("bias, in a parallel Falcon layer,", True)
+    if activation == "gelu" and any(map(options.flag, _FUSIONS)):
+        activation = "gelu_tanh"
+    block = _block(options, tensors)
     encoder = options.flag("encoder")
     experts = _experts(options, shape("router", 0)[0]) if "router" in roles else None
 
@@ -62,8 +61,8 @@ def build_spec(options: Options, tensors: Tensors, heads: int | None, vocab_size
         head_size=head_size,
         ffn_size=shape("down", 0, 0 if experts else None)[1],
         causal=not encoder,
-        block="parallel" if parallel else "pre_norm",
-        shared_norm=parallel and not options.flag("new_decoder_architecture"),
+        block=block,
+        shared_norm=block == "parallel" and not options.flag("new_decoder_architecture"),
         norm=norm,
         norm_eps=options.number("layernorm_epsilon") or 1e-5,
         norm_plus_one=options.flag("layernorm_zero_centered_gamma"),
@@ -75,12 +74,26 @@ def build_spec(options: Options, tensors: Tensors, heads: int | None, vocab_size
         gated=options.flag("gated_linear_unit"),
         experts=experts,
         embedding_scale=math.sqrt(hidden) if options.flag("apply_embedding_scaling") else 1.0,
+        embedding_norm=block == "post_norm" and "embedding_norm" in roles,
         token_types=shape("token_types")[0] if "token_types" in roles else 0,
         head="lm" if not encoder else "masked_lm" if "head_dense" in roles else "none",
         head_activation="gelu_tanh" if encoder and options.get("head_activation") == "gelu_tanh" else "gelu",
         tied_embeddings=options.flag("share_embeddings_and_output_weights", Name("head", "weight") not in tensors),
     )
     return replace(spec, family=_family(spec, options, tensors))
+
+
+def _block(options: Options, tensors: Tensors) -> Literal["pre_norm", "post_norm", "parallel"]:
+    for option, value in _POST_NORM.items():
+        if options.get(option) == value:
+            if Name("final_norm", "weight") in tensors:  # as in mcore's GPT, which does not read the option
+                raise unsupported(f"{option}, in a model with a final norm,", value)
+            return "post_norm"
+    if not (options.flag("falcon") and any(map(options.flag, ("new_decoder_architecture", "parallel_attention")))):
+        return "pre_norm"
+    if Name("down", "bias", 0) in tensors:
+        raise unsupported("bias, in a parallel Falcon layer,", True)
+    return "parallel"
 
 
 def _heads(options: Options, supplied: int | None, hidden: int) -> int:

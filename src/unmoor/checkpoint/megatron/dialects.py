@@ -19,18 +19,20 @@ _NEMO1_GPT = re.compile(r"MegatronGPT(SFT|DPO|Actor|SPIN|KTO|RS|Reinforce)?Model
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 
 _FUNCTIONS = {"gelu": "gelu", "erf_gelu": "gelu", "silu": "silu", "relu": "relu", "squared_relu": "relu2"}
-_FUNCTIONS |= dict.fromkeys(("openai_gelu", "fast_gelu", "gelu_impl"), "gelu_tanh")
+_FUNCTIONS |= dict.fromkeys(("openai_gelu", "fast_gelu", "gelu_impl", "gelu_pytorch_tanh"), "gelu_tanh")
+_FUNCTIONS["relu2"] = "relu2"
 # The classes that add no arithmetic to their fields, other than what `from_class` adds.
 _FAMILIES = (
-    "(Bridge)?GPT|Llama(2|3|31|32)?|CodeLlama|Llama31Nemotron(Nano8B|70B)|Mistral(NeMo)?|Mixtral|Nemotron[34]?|Qwen(2|25|3|3MoE)"
-    "|(Code)?Gemma|Starcoder2?|Phi3|ChatGLM[23]?|Baichuan2|LlamaNemotron|(Megatron)?Bert(Base|Large)?"
+    "(Bridge)?GPT|Llama(2|3|31|32)?|CodeLlama|MLPerfLoRALlama|LlamaNemotron|Llama31Nemotron(Nano8B|70B)"
+    "|Mistral(NeMo(2407)?)?|Mixtral|Nemotron[34]?|Qwen(2|25|3|3MoE)|(Code)?Gemma|Starcoder2?|Phi3|ChatGLM[23]?"
+    "|Baichuan2|(Megatron|HuggingFace)?Bert(Base|Large)?"
 )
 _CLASS = re.compile(
     rf"(nemo|megatron)\.[\w.]+\.(?P<family>{_FAMILIES})(Model|(Config|ModelConfig|(Model)?Provider)\w*)"
 )
 _LAYER_SPEC = re.compile(
     r"(nemo|megatron)\.[\w.]+\.((default|local|quantization|modelopt_transformer|transformer_engine(_full)?)_layer_spec"
-    r"|get_gpt_(decoder_block|layer_(local|modelopt|with_transformer_engine))_spec)"
+    r"|get_(gpt|bert)_(decoder_block|layer_(local|modelopt|with_transformer_engine))_spec)"
 )
 
 
@@ -158,7 +160,7 @@ def from_class(fields: Options, *classes: str) -> Options:
 
 def from_args(args: Options, mcore: bool, encoder: bool) -> Options:
     """Megatron-LM's pickled command line, which the earliest files lack. Its names drift from release to release."""
-    # megatron-core's own models never read --openai-gelu.
+    # megatron-core's own models never read --openai-gelu: it is not among the arguments that reach their config.
     tanh = args.flag("openai_gelu") and not mcore
     activation = "silu" if args.flag("swiglu") else "relu2" if args.flag("squared_relu") else "gelu"
     positions = "rope" if args.flag("use_rotary_position_embeddings") else args.get("position_embedding_type")

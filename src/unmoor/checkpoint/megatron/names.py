@@ -10,7 +10,7 @@ _LAYER = re.compile(r"(?:encoder|decoder|transformer)\.layers\.(?:(\d{1,9})\.)?(
 _EXPERT = re.compile(r"mlp\.experts\.(?:(?:local_)?experts\.)?(?:(\d{1,9})\.)?(linear_fc[12]\..*?)(\d{1,9})?")
 # Training state, values that can be recomputed, and the last pipeline stage's copy of the token table.
 _NOT_WEIGHTS = re.compile(
-    r"^(optimizer|rng_state|rerun_state|common_state|modelopt_state)|_extra_state"
+    r"^((chained_\d+\.)*optimizer|rng_state|rerun_state|common_state|modelopt_state)|_extra_state"
     r"|(^|\.)(rotary_pos_emb\.inv_freq|word_embeddings_for_head\.weight)$|^((model|module)\.)*(word_embeddings|mtp)\."
 )
 
@@ -18,6 +18,7 @@ _OUTSIDE_LAYERS = {
     "embedding.word_embeddings": "tokens",
     "embedding.position_embeddings": "positions",
     "embedding.tokentype_embeddings": "token_types",
+    "encoder.initial_layernorm": "embedding_norm",
     "output_layer": "head",
     "lm_head": "head",
     "lm_head.dense": "head_dense",
@@ -31,7 +32,7 @@ _OUTSIDE_LAYERS |= {
     for norm in ("layernorm", "norm")
 }
 _SPELLINGS = {
-    "attention_norm": ("input_layernorm", "input_norm", "self_attention.linear_qkv.layer_norm"),
+    "attention_norm": ("input_layernorm", "input_norm", "post_att_layernorm", "self_attention.linear_qkv.layer_norm"),
     "qkv": ("self_attention.linear_qkv", "self_attention.query_key_value", "attention.query_key_value"),
     "q_norm": ("self_attention.q_layernorm",),
     "k_norm": ("self_attention.k_layernorm",),
@@ -41,6 +42,7 @@ _SPELLINGS = {
         "post_attention_norm",
         "post_self_attn_layernorm",
         "pre_mlp_layernorm",
+        "post_mlp_layernorm",
         "mlp.linear_fc1.layer_norm",
     ),
     "fc1": ("mlp.linear_fc1", "mlp.dense_h_to_4h"),

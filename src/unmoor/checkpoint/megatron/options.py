@@ -11,10 +11,10 @@ _OFF = (None, False)
 # Options that change the arithmetic in a way that the graph cannot follow, with the values at which they do not.
 _NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "position_embedding_type": (None, "learned_absolute", "rope"),
-    "transformer_block_type": (None, "pre_ln"),
+    "transformer_block_type": (None, "pre_ln", "post_ln"),
     "attention_type": (None, "multihead"),
     "softmax_type": (None, "vanilla"),
-    "bert_type": (None, "megatron"),
+    "bert_type": (None, "megatron", "huggingface"),
     "rotary_scaling_factor": (None, 1),
     "spec": (None, ["local"]),
     "transformations": (None, []),
@@ -52,7 +52,6 @@ _NEUTRAL: Mapping[str, tuple[Any, ...]] = {
 )
 _NEUTRAL_WITH_EXPERTS: Mapping[str, tuple[Any, ...]] = {
     "moe_router_score_function": (None, "softmax"),
-    "moe_router_load_balancing_type": (None, "none", "aux_loss", "seq_aux_loss", "global_aux_loss"),
     "moe_router_topk_scaling_factor": (None, 1),
 } | dict.fromkeys(
     (
@@ -73,6 +72,11 @@ _NEUTRAL_WITH_EXPERTS: Mapping[str, tuple[Any, ...]] = {
     ),
     _OFF,
 )
+# Balancing by a loss affects training alone. Several may be listed.
+_BALANCING_LOSSES = (None, "none", "aux_loss", "seq_aux_loss", "global_aux_loss")
+_REMEDIES = {
+    "moe_expert_capacity_factor": "It drops tokens by what else is in the batch. To drop none, set it to null.",
+}
 
 
 def brief(value: object) -> str:
@@ -81,7 +85,8 @@ def brief(value: object) -> str:
 
 
 def unsupported(option: str, value: object) -> CheckpointError:
-    return CheckpointError(f"The checkpoint sets {option} to {brief(value)}, which Unmoor does not implement.")
+    refusal = f"The checkpoint sets {option} to {brief(value)}, which Unmoor does not implement."
+    return CheckpointError(f"{refusal} {_REMEDIES.get(option, '')}".strip())
 
 
 class Options(dict[str, Any]):
@@ -132,6 +137,9 @@ class Options(dict[str, Any]):
         if self.get("num_moe_experts"):
             neutral |= _NEUTRAL_WITH_EXPERTS
             neutral["moe_layer_freq"] = (None, 1, [1] * min(self.count("num_layers") or 0, 10_000))
+            balancing = self.get("moe_router_load_balancing_type")
+            if any(kind not in _BALANCING_LOSSES for kind in (balancing if type(balancing) is list else [balancing])):
+                raise unsupported("moe_router_load_balancing_type", balancing)
         for name, values in neutral.items():
             if self.get(name) not in values:
                 raise unsupported(name, self[name])
