@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import unmoor
-from unmoor.cli import checkpoints, deploy, generate, serve, triton
+from unmoor.cli import checkpoints, deploy, generate, quantize, serve, triton
 from unmoor.errors import UnmoorError
 
 app = typer.Typer(help=unmoor.__doc__, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -18,6 +18,8 @@ app.add_typer(triton.app)
 
 app.command()(generate.generate)
 app.command()(generate.chat)
+app.command()(quantize.quantize)
+app.command()(quantize.evaluate)
 app.command()(serve.serve)
 app.command(context_settings=deploy.DEPLOY_CONTEXT)(deploy.deploy)
 app.command()(deploy.query)

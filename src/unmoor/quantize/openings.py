@@ -25,7 +25,7 @@ DOCUMENTS = (
     "Biography. Best known for {topic},",
 )
 
-FOREIGN = ("Die Geschichte der Stadt", "Il était une fois", "El gobierno anunció que", "中国的历史", "В начале века")
+FOREIGN = ("Die Geschichte der Stadt", "Il était une fois", "El gobierno anunció que", "中国的历史", "История города")
 
 REQUESTS = (
     "Explain {topic} to a student, in detail.",

@@ -55,6 +55,10 @@ class Recipe:
             raise UnmoorError(f"A group of {self.group} is not a multiple of 32. Use 32, 64 or 128.")
         whole_number("sequence_length", self.sequence_length, 2)
         whole_number("seed", self.seed, 0, 2**32 - 1)
-        real_number("bits", self.bits, 4, 8)
+        real_number("bits", self.bits, 4, 16)
         real_number("smoothing_alpha", self.smoothing_alpha, 0, 1)
         real_number("input_floor", self.input_floor, 0, 1)
+        if self.algorithm != "int4" and self.bits != Recipe.bits:
+            raise UnmoorError(f"Only int4 takes a budget of bits; {self.algorithm or 'none'} has a fixed size.")
+        if self.algorithm is None and self.kv_cache:
+            raise UnmoorError("Scales for the KV cache need calibration. Choose an algorithm other than none.")
