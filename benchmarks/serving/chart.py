@@ -8,7 +8,7 @@ from benchmarks.serving.engines import Unmoor
 from benchmarks.serving.results import Row, engines_of
 
 _COLOURS = {"unmoor": "#0969da", "openvino": "#6e7781", "llama.cpp": "#c2c9d1"}
-_MARGIN, _LABEL_WIDTH, _BAR_WIDTH, _VALUE_WIDTH = 20, 34, 90, 104
+_MARGIN, _LABEL_WIDTH, _BAR_WIDTH, _VALUE_WIDTH = 20, 34, 90, 116
 _PANEL_WIDTH = _LABEL_WIDTH + _BAR_WIDTH + _VALUE_WIDTH
 _BAR_HEIGHT, _GROUP_GAP, _HEADING_HEIGHT, _LEGEND_HEIGHT = 14, 8, 26, 34
 _COLUMNS = 4
@@ -62,7 +62,7 @@ def _bars(panel: list[Row], left: int, top: int, group_height: int) -> Iterator[
         yield _text(left, group_top + 10, row.width)
         for index, (engine, speed) in enumerate(row.speeds.items()):
             y, length, ours = group_top + index * _BAR_HEIGHT, _BAR_WIDTH * speed / fastest, engine == Unmoor.name
-            ratio = f" ({row.ratio:.1f}\N{MULTIPLICATION SIGN})" if ours and row.ratio else ""
+            ratio = f" ({row.ratio:.2f}\N{MULTIPLICATION SIGN})" if ours and row.ratio else ""
             yield _box(left + _LABEL_WIDTH, y, length, engine)
             yield _text(left + _LABEL_WIDTH + length + 4, y + 10, f"{speed:,.0f}{ratio}", bold=ours)
 
