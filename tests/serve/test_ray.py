@@ -174,19 +174,19 @@ def test_an_existing_cluster_takes_the_command_and_the_importable_application():
     from ray import serve
 
     from unmoor.serve.ray.cluster import local_ray
-    from unmoor.serve.ray.replicas import application
 
     with local_ray(cpus=2), httpx2.Client(base_url=URL, timeout=60) as client:
-        app = application({"source": SOURCE, "name": "tiny", "max_context": "64", "max_replicas": "2"})
-        serve.run(app, name="imported", route_prefix="/tiny")
+        head = ray.get_runtime_context().gcs_address
+        flags = ["--address", head, "--non-blocking", "--name", "imported", "--route-prefix", "/tiny"]
+        arguments = [f"source={SOURCE}", "name=tiny", "max_context=64", "max_replicas=2", "threads=1"]
+        subprocess.run([BIN / "serve", "run", *flags, "unmoor.serve.ray.replicas:application", *arguments], check=True)
         assert client.get("/tiny/v1/models/tiny").json()["max_model_len"] == 64
         assert client.get("/tiny/v1/models", headers={"host": "other.example"}).status_code == 403
         scaling = serve.context._get_global_client().get_serve_details()["applications"]["imported"]
         bounds = scaling["deployments"]["Replica"]["deployment_config"]["autoscaling_config"]
         assert (bounds["min_replicas"], bounds["max_replicas"]) == (1, 2)
 
-        joining = ["--ray-address", ray.get_runtime_context().gcs_address, "--threads", "1"]
-        with serving(*joining) as process:
+        with serving("--ray-address", head, "--threads", "1") as process:
             assert client.post("/v1/completions", json=GREEDY).json()["choices"][0]["text"] == alone(200)
             os.killpg(process.pid, signal.SIGINT)
             assert process.wait(60) == 0

@@ -80,7 +80,7 @@ def keep_replica_on_loopback() -> None:
 def _start(cpus: int, dashboard_port: int | None) -> None:
     try:
         with patch.object(Node, "start_api_server", _start_dashboard):
-            context = ray.init(
+            context: Any = ray.init(
                 "local",
                 num_cpus=cpus,
                 resources={"TPU": 0},  # Ray would ask the cloud's metadata service about any TPU that it found

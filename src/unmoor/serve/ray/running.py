@@ -15,6 +15,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve._private.common import ReplicaState
 from ray.serve.context import _get_global_client
 
 from unmoor.backends.cpu.machine import usable_cores
@@ -30,6 +31,7 @@ from unmoor.serve.server import ServerOptions, warn_if_open
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_RAY_ERRORS = (ray.exceptions.RayError, serve.exceptions.RayServeException)
 
 
 def run_locally(plan: Plan, options: ServerOptions, dashboard_port: int | None = None) -> None:
@@ -38,7 +40,7 @@ def run_locally(plan: Plan, options: ServerOptions, dashboard_port: int | None =
         with bind(options.host, options.http_port or 0, "HTTP") as sock:
             host, port = sock.getsockname()[:2]
         http = _http_options(replace(options, host=host, http_port=port))
-        open_checkpoint(plan.source, **{name: plan.loading.get(name) for name in ("tokenizer", "adapter", "heads")})
+        open_checkpoint(plan.source, *map(plan.loading.get, ("tokenizer", "adapter", "heads")))
         warn_if_open(options, ipaddress.ip_address(host).is_loopback)
         cpus = max(usable_cores(), plan.most * (plan.loading.get("threads") or 1))
         if cpus > usable_cores():
@@ -70,9 +72,12 @@ def run_on_cluster(plan: Plan, options: ServerOptions, ray_address: str) -> None
 
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Ctrl-C is an ordinary end, and what Ray prints is a log."""
-    with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(sys.stderr):
-        yield
+    """Ctrl-C is an ordinary end, what Ray prints is a log, and its failures are one message."""
+    try:
+        with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(sys.stderr):
+            yield
+    except _RAY_ERRORS as error:
+        raise ServerError(f"Ray Serve failed: {_cause(str(error))}") from error
 
 
 def _absolute(source: str) -> str:
@@ -106,7 +111,7 @@ def _guest_of_serve(name: str, http: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(ray.exceptions.RayError, serve.exceptions.RayServeException):  # the cluster has gone
+        with contextlib.suppress(*_RAY_ERRORS):  # the cluster has gone
             serve.delete(name)
             if not running and not serve.status().applications:
                 serve.shutdown()
@@ -115,12 +120,9 @@ def _guest_of_serve(name: str, http: dict[str, Any]) -> Iterator[None]:
 def _deploy(plan: Plan, options: ServerOptions, http: dict[str, Any]) -> None:
     logging.getLogger("ray.serve").disabled = True
     logger.info("Loading %s", plan.name)
-    try:
-        serve.start(http_options=http, logging_config={"enable_access_log": False})
-        target = serve.RunTarget(replicas.bind(plan, options.api_key), name=plan.name)
-        serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
-    except (ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-        raise ServerError(f"Ray Serve could not start {plan.name}: {_cause(str(error))}") from error
+    serve.start(http_options=http, logging_config={"enable_access_log": False})
+    target = serve.RunTarget(replicas.bind(plan, options.api_key), name=plan.name)
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
 def _watch(name: str, http: dict[str, Any], stop_asked: threading.Event) -> None:
@@ -130,9 +132,9 @@ def _watch(name: str, http: dict[str, Any], stop_asked: threading.Event) -> None
         if not (status := serve.status().applications.get(name)):
             raise ServerError(f"The application {name} is no longer on the cluster.")
         deployment = status.deployments.get(replicas.DEPLOYMENT)
-        if status.status == "DEPLOY_FAILED":
-            raise ServerError(_cause(deployment.message if deployment else status.message))
-        if deployment and count != (count := deployment.replica_states.get("RUNNING", 0)):
+        if status.status == "DEPLOY_FAILED" and not ready:
+            raise ServerError(_cause((deployment and deployment.message) or status.message))
+        if deployment and count != (count := deployment.replica_states.get(ReplicaState.RUNNING, 0)):
             logger.info("Replicas running: %d", count)
         if deployment and message != (message := deployment.message) and message:
             logger.info("Ray: %s", _cause(message))
