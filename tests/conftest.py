@@ -1,4 +1,14 @@
+import os
+
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/torch_backend on a GPU, and not interpreted")
+
+
+def pytest_configure(config):
+    os.environ["TRITON_INTERPRET"] = "0" if config.getoption("gpu") else "1"  # Triton reads it as it is imported

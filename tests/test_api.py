@@ -109,9 +109,10 @@ def test_an_unknown_setting_gets_a_suggestion():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"device": "cuda"}, "'cuda'"),
-        ({"device": "torch:cpu"}, "'torch:cpu'"),
-        ({"tensor_parallel": 2}, "one device"),
+        ({"device": "cuda:99"}, "'cuda:99'"),
+        ({"device": "tpu"}, "'tpu'"),
+        ({"tensor_parallel": 7, "device": "torch:cpu"}, "does not divide"),
+        ({"pipeline_parallel": 0}, "pipeline_parallel"),
         ({"dtype": "int3"}, "dtype takes"),
         ({"quantize": "fp8"}, "int8 or int4"),
         ({"threads": 0}, "threads"),

@@ -2,16 +2,19 @@
 
 import dataclasses
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unmoor.backends.devices import place
+from unmoor.backends.opening import open_backend
 from unmoor.backends.protocol import Backend, BackendOptions
-from unmoor.checkpoint.record import Pooling
+from unmoor.checkpoint.record import Checkpoint, Pooling
 from unmoor.engine.channel import Channel, Reader, Stream
 from unmoor.engine.core import Engine
 from unmoor.engine.jobs import Embedding, Job, Scoring, generations
@@ -20,7 +23,7 @@ from unmoor.engine.request import MAX_SEQUENCES, Output, Settings, real_number, 
 from unmoor.engine.sampling import Rules
 from unmoor.engine.scheduler import Stats
 from unmoor.errors import RequestError, UnmoorError
-from unmoor.model.graph import build_graph
+from unmoor.model.graph import Graph, build_graph
 from unmoor.suggestions import unknown_name
 from unmoor.text.tokenizer import Tokenizer
 
@@ -46,6 +49,7 @@ def load(
     device: str = "auto",
     tensor_parallel: int = 1,
     *,
+    pipeline_parallel: int = 1,
     threads: int | None = None,
     heads: int | None = None,
     chat_template: str | None = None,
@@ -58,7 +62,7 @@ def load(
     """Opens a path, `hf:ID`, `ngc:ID` or catalog name, and readies it to run. docs/generating.md has the options."""
     from unmoor.checkpoint import open_checkpoint
 
-    check_device(device, tensor_parallel)
+    placement = place(device, tensor_parallel, pipeline_parallel)
     _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     _check_choice("quantize", quantize, ("int8", "int4"))
     _check_choice("kv_cache", kv_cache, ("fp8",))
@@ -67,16 +71,16 @@ def load(
             whole_number(name, count, 1)
     real_number("memory_share", memory_share, 0.0001, 1)
 
-    checkpoint = open_checkpoint(source, tokenizer=tokenizer, adapter=adapter, heads=heads)
+    opener = partial(open_checkpoint, source, tokenizer, adapter, heads=heads, exact_merge=bool(dtype))
+    checkpoint = opener()
     graph = build_graph(checkpoint.spec, checkpoint.weights)
     _context_length(graph.spec.context_length, max_context)
     with ThreadPoolExecutor(1) as helper:
         loading = helper.submit(checkpoint.load_tokenizer)
         if checkpoint.tokenizer_description is None:
             loading.result()  # says that there is none before the weights are read
-        from unmoor.backends.cpu.backend import CpuBackend
-
-        backend = CpuBackend(graph, BackendOptions(dtype, quantize, threads, cache_tokens, memory_share, kv_cache))
+        options = BackendOptions(dtype, quantize, threads, cache_tokens, memory_share, kv_cache)
+        backend = open_backend(graph, partial(_open_graph, opener), options, placement)
     try:
         loaded = loading.result()
         return Model(
@@ -92,11 +96,9 @@ def load(
         raise
 
 
-def check_device(device: str, tensor_parallel: int) -> None:
-    if device not in ("auto", "cpu"):
-        raise UnmoorError(f"Unmoor cannot run on device {device!r}: it runs on the CPU. Use auto or cpu.")
-    if tensor_parallel != 1:
-        raise UnmoorError("Unmoor runs a model on one device, however it was saved. Leave tensor parallelism at 1.")
+def _open_graph(opener: Callable[[], Checkpoint]) -> Graph:
+    checkpoint = opener()
+    return build_graph(checkpoint.spec, checkpoint.weights)
 
 
 class Model:
@@ -152,6 +154,8 @@ class Model:
 
     def embedding_prompts(self, inputs: Prompts) -> list[list[int]]:
         """The ids that `embed` reads. Texts are cut to a sentence-transformers model's own limit, if it has one."""
+        if self.pooling.refusal:
+            raise RequestError(self.pooling.refusal)
         prompts, most = listed(inputs), self.pooling.max_tokens
         if most:
             prompts = [self._prompts.truncated(p, most) if isinstance(p, str) else p for p in prompts]

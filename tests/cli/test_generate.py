@@ -74,7 +74,7 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(monkeypatch, capsys):
         (["generate", PATH, "--prompts-file", "missing.txt"], "missing.txt cannot be read"),
         (["generate", "missing", "-p", "a", "--top-p", "2"], "top_p takes"),
         (["generate", PATH, "-p", "a", "--system", "b"], "--chat"),
-        (["generate", PATH, "-p", "a", "--device", "cuda"], "cuda"),
+        (["generate", PATH, "-p", "a", "--device", "cuda:99"], "cuda"),
         (["chat", str(checkpoint_path("nemo1-gpt2b-style"))], "--chat-template"),
         (["llm", "generate", "prompts=a"], "path=... is required"),
         (["llm", "generate", "path=a", "path=b"], "twice"),

@@ -116,8 +116,8 @@ def test_the_lower_of_two_context_limits_holds():
     ("arguments", "reason"),
     [
         ({}, "needs a checkpoint"),
-        ({"nemo_checkpoint_filepath": CHECKPOINT, "num_devices": 2}, "num_devices"),
-        ({"megatron_checkpoint_filepath": CHECKPOINT, "tensor_model_parallel_size": 2}, "tensor_model_parallel_size"),
+        ({"nemo_checkpoint_filepath": CHECKPOINT, "num_nodes": 2}, "torchrun"),
+        ({"megatron_checkpoint_filepath": CHECKPOINT, "tensor_model_parallel_size": 7}, "does not divide"),
         ({"nemo_checkpoint_filepath": CHECKPOINT, "fp8": "hybrid"}, "fp8"),
         ({"existing_model": object()}, "unmoor.load"),
     ],
@@ -157,7 +157,12 @@ def test_the_deploy_and_query_commands_take_nemos_flags(texts, tmp_path, capsys)
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [("-ng 2", "--num_gpus"), ("-lc a b", "--lora_ckpt"), ("-ptnc a", "--ptuning_nemo"), ("-srs False", "'False'")],
+    [
+        ("-ng 4 -tps 2", "--num_gpus"),
+        ("-lc a b", "--lora_ckpt"),
+        ("-ptnc a", "--ptuning_nemo"),
+        ("-srs False", "'False'"),
+    ],
 )
 def test_a_deploy_flag_that_cannot_be_honoured_is_named(flags, reason):
     with pytest.raises(UnmoorError, match=reason):

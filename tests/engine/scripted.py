@@ -98,6 +98,22 @@ class ScriptedBackend:
         return block, position % self.block_size
 
 
+class HastyBackend(ScriptedBackend):
+    """Starts a step before the one before it is settled, as a GPU does."""
+
+    def logits(self, spans):
+        self._last = super().logits(spans)
+        return self._last
+
+    def choose_and_continue(self, picks, rows, spans):
+        choices = self._last.choose(picks)
+        fed = [
+            dataclasses.replace(span, token_ids=[max(0, choices[row].token_id)])
+            for row, span in zip(rows, spans, strict=True)
+        ]
+        return choices, self.logits(fed)
+
+
 def scripted_model(backend=None, **options):
     return Model(backend or ScriptedBackend(), TOKENIZER, **options)
 

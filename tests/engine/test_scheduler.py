@@ -7,7 +7,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.engine.scripted import EOS, TOKENIZER, VOCAB, ScriptedBackend, habitual
+from tests.engine.scripted import EOS, TOKENIZER, VOCAB, HastyBackend, ScriptedBackend, habitual
 from tests.reference import ReferenceLogits
 from unmoor import Settings
 from unmoor.checkpoint.record import Pooling
@@ -66,6 +66,8 @@ def add(scheduler, prompts, settings, room=ROOM):
 
 
 class Traffic(RuleBasedStateMachine):
+    backend_class = ScriptedBackend
+
     @initialize(
         size=st.sampled_from([2, 4, 8]),
         cache=st.sampled_from([ROOM, 64, 400]),
@@ -73,7 +75,7 @@ class Traffic(RuleBasedStateMachine):
         outputs=st.sampled_from([1, 4, 32]),
     )
     def start(self, size, cache, tokens, outputs):
-        self.backend = ScriptedBackend(
+        self.backend = self.backend_class(
             block_size=size, block_count=cache // size, step_tokens=tokens, step_outputs=outputs
         )
         self.scheduler = Scheduler(self.backend)
@@ -109,9 +111,9 @@ class Traffic(RuleBasedStateMachine):
     def step(self, count):
         for _ in range(count):
             if self.scheduler.requests:
-                before = len(self.backend.steps)
+                before = self.scheduler.totals.steps
                 self.scheduler.step()
-                assert len(self.backend.steps) == before + 1
+                assert self.scheduler.totals.steps == before + 1
                 self.scheduler.audit()
 
     @precondition(lambda self: len(self.scheduler.requests) > 1)
@@ -133,8 +135,22 @@ class Traffic(RuleBasedStateMachine):
                 check(channel)
 
 
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = hypothesis_settings(max_examples=60, stateful_step_count=14)
+class HastyTraffic(Traffic):
+    backend_class = HastyBackend
+
+
+TestTraffic, TestHastyTraffic = Traffic.TestCase, HastyTraffic.TestCase
+TestTraffic.settings = TestHastyTraffic.settings = hypothesis_settings(max_examples=60, stateful_step_count=14)
+
+
+def test_a_step_starts_before_the_last_is_settled_and_none_is_wasted():
+    scheduler = Scheduler(backend := HastyBackend())
+    add(scheduler, [[65, 66], [67]], Settings(max_tokens=6, presence_penalty=1, ignore_eos=True))
+    leads = []
+    while scheduler.requests:
+        scheduler.step()
+        leads.append(len(backend.steps) - scheduler.totals.steps)
+    assert leads == [0, 1, 1, 1, 1, 0]
 
 
 def test_prefixes_with_the_same_hash_share_no_block():

@@ -40,7 +40,7 @@ def test_the_loading_flags_are_kept(printed, home):
         (("-s", "empty"), "not a checkpoint"),
         (("-s", "cut.nemo"), "cut.nemo"),
         (("-s", checkpoint_path("megatron-llama-tp2")), "--tokenizer"),
-        (("-s", NEMO, "--device", "cuda"), "cuda"),
+        (("-s", NEMO, "--device", "cuda:99"), "cuda"),
         (("-s", NEMO, "--max-context", 4096), "128 tokens"),
     ],
 )

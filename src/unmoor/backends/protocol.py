@@ -1,15 +1,17 @@
 """All that the engine knows of a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unmoor.errors import EngineError
 from unmoor.model.spec import Spec
 
 MOST_LOGPROBS = 20  # likeliest tokens that a pick may ask for
+IDLE_TOKENS = 8192  # of unused prefixes, in host memory that the user has not set aside for the cache
 
 
 @dataclass(frozen=True)
@@ -94,3 +96,21 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Frees the memory and the threads."""
+
+
+@runtime_checkable
+class RunsAhead(Protocol):
+    """A back end whose device can run a step while the host is still settling the one before."""
+
+    def choose_and_continue(
+        self, picks: Sequence[Pick], rows: Sequence[int], spans: Sequence[Span]
+    ) -> tuple[list[Choice], Logits]:
+        """Chooses from the last step's logits, and starts a step whose spans' one token each is that of a row."""
+
+
+@runtime_checkable
+class Watchable(Protocol):
+    """A back end that can fail between steps."""
+
+    def watch(self, report: Callable[[EngineError], None]) -> None:
+        """Calls `report` from another thread when it does."""

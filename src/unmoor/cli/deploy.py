@@ -77,9 +77,9 @@ def deploy(
     address: Annotated[str, _flag("-tha --triton_http_address", "The address to listen on.")] = "127.0.0.1",
     grpc_port: Annotated[int | None, _flag("--grpc-port", "8001 if that is free.", min=0, max=65535)] = None,
     metrics_port: Annotated[int | None, _flag("--metrics-port", "8002 if that is free.", min=0, max=65535)] = None,
-    gpus: Annotated[int, _flag("-ng --num_gpus", "Only 1 is supported, which runs on the CPU.")] = 1,
-    tensor_split: Annotated[int, _flag("-tps --tensor_parallelism_size", "Only 1 is supported.")] = 1,
-    pipeline_split: Annotated[int, _flag("-pps --pipeline_parallelism_size", "Only 1 is supported.")] = 1,
+    gpus: Annotated[int, _flag("-ng --num_gpus", "Devices to split the model over.", min=1)] = 1,
+    tensor_split: Annotated[int | None, _flag("-tps --tensor_parallelism_size", "As --tensor-parallel.", min=1)] = None,
+    stages: Annotated[int | None, _flag("-pps --pipeline_parallelism_size", "As --pipeline-parallel.", min=1)] = None,
     precision: Annotated[
         Literal["float32", "bfloat16", "float16", "int8"] | None, _flag("-dt", "As --dtype, or --quantize int8.")
     ] = None,
@@ -98,11 +98,6 @@ def deploy(
     """Serve a model with NeMo's tensors, as NeMo's deploy_triton.py does."""
     if stray := [word for word in context.args if word.lower() != "true"]:
         raise UnmoorError(f"Unexpected argument {stray[0]!r}. To turn a switch off, leave it out.")
-    if (gpus, tensor_split, pipeline_split) != (1, 1, 1):
-        raise UnmoorError(
-            "Unmoor runs a model on one device, however it was saved. "
-            "Leave --num_gpus, --tensor_parallelism_size and --pipeline_parallelism_size at 1."
-        )
     from unmoor.nemo.deploy import DeployPyTriton
     from unmoor.nemo.deployable import MegatronLLMDeployable
 
@@ -111,7 +106,10 @@ def deploy(
     if precision:
         loading = replace(loading, quantize=precision) if precision == "int8" else replace(loading, dtype=precision)
     longest = (max_input or _NEMO_LENGTH) + (max_output or _NEMO_LENGTH) if max_input or max_output else None
-    deployable = MegatronLLMDeployable(checkpoint, inference_max_seq_length=longest, **loading.keywords())
+    splits: dict[str, Any] = {"tensor_model_parallel_size": tensor_split, "pipeline_model_parallel_size": stages}
+    deployable = MegatronLLMDeployable(
+        checkpoint, gpus, inference_max_seq_length=longest, **splits, **loading.keywords()
+    )
     shared: dict[str, Any] = {"model": deployable, "max_batch_size": max_batch_size, "streaming": streaming}
     shared |= {"api_key": api_key, "tls_cert": tls_cert, "tls_key": tls_key}
     with deployable.model, contextlib.ExitStack() as stack:

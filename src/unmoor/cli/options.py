@@ -39,8 +39,9 @@ class Loading:
         Literal["float32", "bfloat16", "float16"] | None, _model_flag("Convert the weights to this type.")
     ] = None
     quantize: Annotated[Literal["int8", "int4"] | None, _model_flag("Round the weights as they are loaded.")] = None
-    device: Annotated[str, _model_flag("auto or cpu.")] = "auto"
-    tensor_parallel: Annotated[int, _model_flag("Devices to split the model over; only 1 is supported.", min=1)] = 1
+    device: Annotated[str, _model_flag("auto, cpu, cuda, cuda:N or torch:cpu.")] = "auto"
+    tensor_parallel: Annotated[int, _model_flag("Devices to split each layer over.", min=1)] = 1
+    pipeline_parallel: Annotated[int, _model_flag("Stages to split the layers into.", min=1)] = 1
     threads: Annotated[int | None, _model_flag("Threads for the kernels; by default, one per core.", min=1)] = None
     heads: HeadsOption = None
     chat_template: Annotated[

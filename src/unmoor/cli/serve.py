@@ -80,12 +80,16 @@ def serve(
     backend: Backend = "vllm",
 ) -> None:
     """Serve one model to Triton and OpenAI clients."""
+    from unmoor.backends.devices import Launch
     from unmoor.serve.dialects import tensor_model
     from unmoor.serve.registry import FixedRepository, model_name
     from unmoor.serve.server import Server
 
     name = model_name(source, name)
     if replicating == Replicating():
+        launch = Launch.current()
+        if launch and launch.rank and loading.tensor_parallel * loading.pipeline_parallel > 1:
+            loading.load(source)  # works for rank 0, which alone listens, and exits when that has stopped
         repository = FixedRepository({name: {1: lambda: tensor_model(loading.load(source), backend)}})
         Server(repository, listening.options()).run()
         return

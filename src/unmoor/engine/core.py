@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
 
-from unmoor.backends.protocol import Backend
+from unmoor.backends.protocol import Backend, Watchable
 from unmoor.engine.channel import Channel
 from unmoor.engine.jobs import Job
 from unmoor.engine.scheduler import Scheduler, Stats
@@ -21,8 +21,10 @@ class Engine:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._scheduler = Scheduler(backend)
-        # A request with its jobs, a request to cancel with none, or None to stop.
-        self._inbox: SimpleQueue[tuple[Channel, Sequence[Job]] | None] = SimpleQueue()
+        # A request with its jobs, a request to cancel with none, the back end's failure, or None to stop.
+        self._inbox: SimpleQueue[tuple[Channel, Sequence[Job]] | EngineError | None] = SimpleQueue()
+        if isinstance(backend, Watchable):
+            backend.watch(self._inbox.put)
         self._door = threading.Lock()
         self._submitted = 0
         self._refusal: str | None = None
@@ -87,6 +89,8 @@ class Engine:
                 scheduler.wake_readers()
             if (message := self._inbox.get()) is None:
                 return False
+            if isinstance(message, EngineError):
+                raise message
             if message[1]:
                 scheduler.add(*message)
             else:
@@ -98,7 +102,7 @@ class Engine:
             self._refusal = refusal
         scheduler = self._scheduler
         while not self._inbox.empty():
-            if (message := self._inbox.get()) and message[1]:
+            if isinstance(message := self._inbox.get(), tuple) and message[1]:
                 scheduler.add(*message)
         for channel in list(scheduler.requests):
             scheduler.end(channel, EngineError(refusal))

@@ -129,6 +129,11 @@ class Generation(Job):
         end = self._may_stop_at if length < self._may_stop_at else self._end
         return self._drafter.draft(min(most, end - length - 1), crowd)
 
+    @property
+    def goes_on(self) -> bool:
+        """Whether there is room for a token after the next one."""
+        return not self.done and len(self.tokens) + 1 < self._end
+
     def add_picks(self, span: Span, picks: list[Pick]) -> None:
         end = span.start + len(span.token_ids) + 1
         for position in range(end - span.outputs, end):  # of the token that each row predicts

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from unmoor.backends.protocol import Backend, Choice, Logits, Pick, Span
+from unmoor.backends.protocol import Backend, Choice, Logits, Pick, RunsAhead, Span
 from unmoor.engine.cache import BlockPool
 from unmoor.engine.channel import Channel, wake
 from unmoor.engine.jobs import Generation, Job, Kind
@@ -46,6 +46,7 @@ class Step:
     rows: int
     jobs: list[Any]
     spans: list[Span]
+    logits: Logits | None = None  # if the back end has started on the step already
 
 
 class Scheduler:
@@ -60,6 +61,8 @@ class Scheduler:
         self.retired = 0  # jobs that finished, failed or were cancelled
         self.requests: dict[Channel, set[Job]] = {}  # the unfinished jobs of each
         self._backend = backend
+        self._runs_ahead = backend if isinstance(backend, RunsAhead) else None
+        self._ahead: Step | None = None
         self._most_running = min(backend.max_step_tokens, backend.max_step_outputs)
         self._waiting: OrderedDict[Channel, deque[Job]] = OrderedDict()  # requests take turns
         self._reading: list[Job] = []
@@ -98,7 +101,8 @@ class Scheduler:
         self._news.clear()
 
     def step(self) -> None:
-        step = self._plan()
+        ahead, self._ahead = self._ahead, None
+        step = ahead if ahead and not all(job.done for job in ahead.jobs) else self._plan()
         picks: list[Pick] = []
         unmasked: dict[int, Generation] = {}  # by row
         if step.kind == "choices":
@@ -114,8 +118,11 @@ class Scheduler:
         if step.kind == "hidden":
             rows = self._backend.hidden(step.spans)
         else:
-            logits = self._backend.logits(step.spans)
-            rows = logits.numpy() if step.kind == "logits" else logits.choose(picks) if picks else []
+            logits = step.logits or self._backend.logits(step.spans)
+            if self._runs_ahead and not unmasked and (going_on := self._plan_ahead(step)):
+                rows = self._run_ahead(self._runs_ahead, picks, going_on)
+            else:
+                rows = logits.numpy() if step.kind == "logits" else logits.choose(picks) if picks else []
             if unmasked:
                 self._choose_again(logits, rows, unmasked)
         self._last_kind = step.kind
@@ -172,6 +179,24 @@ class Scheduler:
             step.spans.append(Span(token_ids, length - 1, lease.blocks, len(token_ids)))
             step.tokens -= len(token_ids)
         step.rows -= self._backend.max_step_tokens - step.tokens
+
+    def _plan_ahead(self, step: Step) -> dict[int, Generation]:
+        """The streams of the next step by their rows in this one, if that step needs nothing but their new tokens.
+
+        One of them may yet stop. Its row is then wasted, and writes only where no other sequence will read.
+        """
+        if self._reading or self._waiting or any(len(span.token_ids) > 1 for span in step.spans):
+            return {}
+        jobs = {row: job for row, job in enumerate(step.jobs) if job.goes_on}
+        if any(job.draft(1, len(jobs)) or not self.pool.grow(job.lease, len(job.tokens) + 1) for job in jobs.values()):
+            return {}
+        return jobs
+
+    def _run_ahead(self, backend: RunsAhead, picks: list[Pick], jobs: dict[int, Generation]) -> list[Choice]:
+        spans = [Span([0], len(job.tokens), job.lease.blocks, 1) for job in jobs.values()]
+        choices, logits = backend.choose_and_continue(picks, list(jobs), spans)
+        self._ahead = Step("choices", 0, 0, list(jobs.values()), spans, logits)
+        return choices
 
     def _make_room(self, job: Generation) -> bool:
         """Preempts the youngest streams until the job has a block for its newest token, or is preempted itself."""

@@ -13,6 +13,7 @@ from unmoor.api import Model, load
 from unmoor.checkpoint import open_checkpoint
 from unmoor.errors import UnmoorError
 from unmoor.nemo.inference import InferenceRequest, SamplingParams, complete
+from unmoor.nemo.layout import parallel_sizes
 from unmoor.nemo.lightning import dtype_of
 from unmoor.serve.deployable import Tensor, batch, first_value, tensors_of
 from unmoor.serve.dialects import tensor_model
@@ -21,10 +22,7 @@ from unmoor.serve.tensors import Replies, TensorModel, TensorRequest, Tensors
 
 __all__ = ["ITritonDeployable", "MegatronLLMDeployable", "Tensor", "batch", "first_value"]
 
-_DEVICE_COUNTS = (
-    "num_gpus", "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size",
-    "expert_model_parallel_size", "expert_tensor_parallel_size",
-)  # fmt: skip
+_OTHER_SPLITS = ("context_parallel_size", "expert_model_parallel_size", "expert_tensor_parallel_size")
 # These tune NeMo's speed or memory, or say what Unmoor reads from the checkpoint. None changes an answer.
 _HARMLESS = (
     "buffer_size_gb", "enable_cuda_graphs", "enable_flash_decode", "inference_batch_times_seqlen_threshold",
@@ -63,10 +61,15 @@ class MegatronLLMDeployable(ITritonDeployable):
         random_seed: int | None = None,
         **options: Any,
     ) -> None:
-        counts = {"num_devices": num_devices, "num_nodes": num_nodes} | {n: options.pop(n, 1) for n in _DEVICE_COUNTS}
-        for name, count in counts.items():
-            if count not in (None, 1):
-                raise UnmoorError(f"Unmoor runs a model on one device, however it was saved. Set {name} to 1.")
+        for name in _OTHER_SPLITS:
+            if options.pop(name, 1) not in (None, 1):
+                raise UnmoorError(f"Unmoor splits a model by tensors and by pipeline only. Set {name} to 1.")
+        devices = options.pop("num_gpus", None) or num_devices or 1
+        splits = [options.pop(f"{kind}_parallel", 1) for kind in ("tensor", "pipeline")]
+        tensor = options.pop("tensor_model_parallel_size", None) or splits[0]
+        pipeline = options.pop("pipeline_model_parallel_size", None) or splits[1]
+        sizes = parallel_sizes(devices, num_nodes or 1, tensor, pipeline)
+        options |= {name: size for name, size in sizes.items() if size > 1}
         options = {name: value for name, value in options.items() if name not in _HARMLESS}
         source = nemo_checkpoint_filepath or megatron_checkpoint_filepath
         if existing_model is None:

@@ -1,7 +1,7 @@
 """The part of `nemo.lightning` that inference scripts use.
 
-These say where NeMo would run a model. That does not change the result, so options about devices and training are
-taken and left unused. The precision does change it, and is honoured.
+The devices, the tensor and pipeline parallel sizes and the precision are honoured. Options about training, and other
+kinds of parallelism, change no result, and are taken and left unused.
 """
 
 from typing import Any, Literal

@@ -1,17 +1,18 @@
 """`nemo.collections.llm`'s functions."""
 
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import unmoor
 from unmoor.errors import UnmoorError
 from unmoor.nemo.inference import InferenceRequest, SamplingParams, complete
+from unmoor.nemo.layout import trainer_placement
 from unmoor.nemo.lightning import Trainer, dtype_of
+from unmoor.nemo.quantization import ExportConfig, QuantizationConfig, ptq
 from unmoor.text_files import read_records
 
-logger = logging.getLogger(__name__)
+__all__ = ["ExportConfig", "QuantizationConfig", "generate", "ptq"]
 
 
 def generate(
@@ -50,11 +51,8 @@ def generate(
     params = inference_params or SamplingParams(num_tokens_to_generate=512)
     unmoor.Settings(seed=random_seed, **params.settings())  # a mistake is reported before the model is loaded
     trainer = trainer or Trainer()
-    if trainer.devices != 1 or trainer.num_nodes != 1 or trainer.strategy.tensor_model_parallel_size != 1:
-        logger.info("Computing in one process on the CPU. The trainer's parallel layout does not change the result.")
-
     dtype = dtype_of(params_dtype) or trainer.params_dtype
-    with unmoor.load(path, tokenizer=tokenizer, dtype=dtype, heads=heads) as model:
+    with unmoor.load(path, tokenizer=tokenizer, dtype=dtype, heads=heads, **trainer_placement(trainer)) as model:
         requests = complete(model, [record["input"] for record in records], params, add_BOS, random_seed)
 
     if output_path is not None:

@@ -2,18 +2,20 @@
 
 from dataclasses import replace
 
-from unmoor.api import check_device
+from unmoor.backends.devices import place
 from unmoor.checkpoint import open_checkpoint
 from unmoor.checkpoint.sources import is_local, locate
 from unmoor.errors import RepositoryError
 from unmoor.serve.repository import Repository
 from unmoor.serve.stored import SOURCE_OPTIONS, StoredModel
 
+_PLACING = ("device", "tensor_parallel", "pipeline_parallel")
+
 
 def import_model(repository: Repository, model: StoredModel, for_triton: bool = False) -> None:
     """Downloads what is remote, but reads no weights. `for_triton` adds what Triton's Python backend needs."""
     repository.check_new_name(model.name)
-    check_device(model.options.get("device", "auto"), model.options.get("tensor_parallel", 1))
+    place(**{key: model.options[key] for key in _PLACING if key in model.options})
     anchored = {name: _anchored(model.options[name]) for name in SOURCE_OPTIONS if name in model.options}
     model = replace(model, source=_anchored(model.source), options={**model.options, **anchored})
     checkpoint = open_checkpoint(model.source, heads=model.options.get("heads"), **anchored)

@@ -23,11 +23,15 @@ SOURCE_OPTIONS = ("tokenizer", "adapter")
 
 OPTION_TYPES: Mapping[str, type] = {
     **dict.fromkeys((*SOURCE_OPTIONS, "dtype", "quantize", "kv_cache", "device", "chat_template"), str),
-    **dict.fromkeys(("threads", "tensor_parallel", "heads", "cache_tokens", "max_context"), int),
+    **dict.fromkeys(("threads", "tensor_parallel", "pipeline_parallel", "heads", "cache_tokens", "max_context"), int),
     "speculate": bool,
 }
 
-_VLLM_COUNTS = {"tensor_parallel_size": "tensor_parallel", "max_model_len": "max_context"}
+_VLLM_COUNTS = {
+    "tensor_parallel_size": "tensor_parallel",
+    "pipeline_parallel_size": "pipeline_parallel",
+    "max_model_len": "max_context",
+}
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 # These tune vLLM's speed, memory or logs, or name where it keeps files. None of them changes an answer.
 _VLLM_HARMLESS = frozenset(
@@ -44,12 +48,10 @@ _VLLM_HARMLESS = frozenset(
 # These change answers, and are accepted only at the values that ask for nothing special.
 _VLLM_NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "data_parallel_size": (1,),
-    "device": ("auto", "cpu"),
     "enable_lora": (False,),
     "generation_config": ("auto",),
     "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "pt", "safetensors"),
-    "pipeline_parallel_size": (1,),
     "seed": (0,),
     "skip_tokenizer_init": (False,),
     "task": ("auto", "generate"),
@@ -160,6 +162,8 @@ def _read_vllm_arguments(folder: Path) -> StoredModel:
     options = {ours: arguments.pop(key) for key, ours in _VLLM_COUNTS.items() if type(arguments.get(key)) is int}
     if (dtype := str(arguments.pop("dtype", "auto"))) != "auto":
         options["dtype"] = _VLLM_DTYPES.get(dtype, dtype)
+    if (device := str(arguments.pop("device", "auto"))) != "auto":
+        options["device"] = device
     if "model" not in arguments:
         raise RepositoryError(f'{path} names no "model".')
     model, revision = arguments.pop("model"), arguments.pop("revision", None)

@@ -15,14 +15,13 @@ from unmoor.backends.cpu.matrix import float_format, matrix_format
 from unmoor.backends.cpu.program import SCRATCH_FLOATS, Program, shared_pool
 from unmoor.backends.cpu.sampler import Sampler
 from unmoor.backends.cpu.target import FLOAT8, FLOAT32, Format, Target, padded
-from unmoor.backends.protocol import BackendOptions, Span
+from unmoor.backends.protocol import IDLE_TOKENS, BackendOptions, Span
 from unmoor.errors import UnmoorError
 from unmoor.model.graph import HIDDEN, LOGITS, Graph
 from unmoor.model.weights import QuantizedTensor
 
 _STEP_TOKENS, _STEP_OUTPUTS = 512, 256
 _CACHE_SHARE = 0.5  # of the memory that the weights leave free
-_IDLE_TOKENS = 8192  # unless the user has set memory aside for the cache
 _MOST_THREADS = 1024
 _WIDEST = 1 << 17  # sums of so many byte products still fit in 32 bits
 
@@ -39,7 +38,7 @@ class CpuBackend:
         self.max_step_tokens = _STEP_TOKENS if spec.causal else max(_STEP_TOKENS, spec.context_length)
         self.max_step_outputs = _STEP_OUTPUTS if spec.causal else self.max_step_tokens
         self.block_count = self._count_blocks(graph, options, target, cache_format)
-        self.idle_blocks = self.block_count if options.cache_tokens else _IDLE_TOKENS // self.block_size
+        self.idle_blocks = self.block_count if options.cache_tokens else IDLE_TOKENS // self.block_size
 
         library = load_library(target)
         self.pool = shared_pool(library, threads)

@@ -31,7 +31,10 @@ def required(lookup: Lookup, name: str) -> Tensor:
 
 def embed(spec: Spec, lookup: Lookup, token_ids: Tensor, positions: Tensor, type_ids: Tensor | None = None) -> Tensor:
     """In float32."""
-    x = required(lookup, "tokens.weight")[token_ids].float()
+    return finish_embedding(spec, lookup, required(lookup, "tokens.weight")[token_ids].float(), positions, type_ids)
+
+
+def finish_embedding(spec: Spec, lookup: Lookup, x: Tensor, positions: Tensor, type_ids: Tensor | None) -> Tensor:
     if spec.embedding_scale != 1:
         x = x * spec.embedding_scale
     if spec.rotary is None:
@@ -103,6 +106,9 @@ def rounded(x: Tensor, rounding: Rounding) -> Tensor:
     """What is left of `x` after rounding. No gradient passes through it."""
     y, largest = x.detach().float(), LARGEST[rounding.element]
     scale = rounding.scale or (y.abs().amax(-1, keepdim=True) / largest).clamp(min=1e-30)
-    y = y / scale
-    y = y.round().clamp(-128, 127) if rounding.element == "int8" else y.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    return (y * scale).to(x.dtype)
+    return (snap(y / scale, rounding.element) * scale).to(x.dtype)
+
+
+def snap(x: Tensor, element: str) -> Tensor:
+    """The nearest int8 or FP8 values, in float32."""
+    return x.round().clamp(-128, 127) if element == "int8" else x.clamp(-448, 448).to(torch.float8_e4m3fn).float()

@@ -1,0 +1,131 @@
+"""Gives each Triton kernel its tiles and its grid. These depend on shapes alone, so a launch can be recorded."""
+
+import math
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from unmoor.backends.torch.batch import Batch, tile_rows
+from unmoor.backends.torch.functional import Lookup
+from unmoor.backends.torch.kernels import attention, matmul, rows
+from unmoor.backends.torch.matrix import RUN, Compressed
+from unmoor.backends.torch.plain import Cache, Kernels
+from unmoor.model.graph import Activate, Attention
+from unmoor.model.spec import Spec
+
+_ELEMENTS = 1024  # that a program of a row kernel takes, unless a row is longer
+_BUSY = 512  # programs, enough to fill the largest GPUs. A small step is cut into parts to come near it
+_MOST_KEY_PARTS, _MOST_DEPTH_PARTS = 16, 8
+_KEY_TILE_BYTES = 16384
+_OUTPUTS = 64  # the fewest that Hopper's tensor cores take at once
+
+
+class TritonKernels(Kernels):
+    """Every tensor is contiguous. `native_fp8` says that the GPU converts and multiplies FP8 itself."""
+
+    def __init__(self, native_fp8: bool) -> None:
+        self._native_fp8 = native_fp8
+
+    def norm(
+        self, spec: Spec, lookup: Lookup, name: str, x: Tensor, addend: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        total, out = x if addend is None else torch.empty_like(x), torch.empty_like(x, dtype=dtype)
+        settings = _norm_settings(spec, x.shape[1])
+        rows.norm[cdiv(len(x), settings["ROWS"]),](
+            x, addend, total, out, *_norm_weights(lookup, name), len(x), float(spec.norm_eps), **settings
+        )
+        return total, out
+
+    def activate(self, op: Activate, x: Tensor) -> Tensor:
+        out = x.new_empty(len(x), x.shape[1] // (1 + op.gated))
+        rows.activate[cdiv(out.numel(), _ELEMENTS),](
+            x, out, len(x), WIDTH=out.shape[1], FUNCTION=op.function, GATED=int(op.gated), SIZE=_ELEMENTS
+        )
+        return out
+
+    def store(self, spec: Spec, lookup: Lookup, op: Attention, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        queries, settings = x.new_empty(len(x), spec.heads, spec.head_size), _norm_settings(spec, spec.head_size)
+        norms = [part for name in op.qk_norms for part in _norm_weights(lookup, name)] if op.qk_norms else [None] * 4
+        scales = map(float, cache.scales) if cache.scales else (None, None)
+        rows.store[cdiv(x.numel() // spec.head_size, settings["ROWS"]),](
+            x, queries, *cache.data, batch.slots, batch.turns, *norms, len(x), float(spec.norm_eps), *scales,
+            HEADS=spec.heads, KV_HEADS=spec.kv_heads, PAIRS=spec.rotary.channels // 2 if spec.rotary else 0,
+            INTERLEAVED=bool(spec.rotary and spec.rotary.interleaved), **settings,
+        )  # fmt: skip
+        return queries
+
+    def attend(self, spec: Spec, op: Attention, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        shape, width, columns = batch.shape, spec.head_size, max(16, next_power_of_2(spec.head_size))
+        out = results = q.new_empty(len(q), spec.heads * width)
+        parts, log_sums = 1, None
+        if shape.decoding:
+            most = min(_MOST_KEY_PARTS, cdiv(spec.context_length, 128))
+            parts = min(most, cdiv(_BUSY, shape.tiles * spec.kv_heads))
+            results = q.new_empty((len(q), spec.heads, parts, width), dtype=torch.float32)
+            log_sums = results.new_empty(results.shape[:-1])
+        key_scale, value_scale = cache.scales or (1.0, 1.0)
+        attention.attend[shape.tiles, spec.kv_heads, parts](
+            q, *cache.data, results, log_sums, batch.tiles, batch.tables,
+            min(op.window or spec.context_length, spec.context_length), float(op.scale * key_scale), float(value_scale),
+            KV_HEADS=spec.kv_heads, GROUP=spec.heads // spec.kv_heads, WIDTH=width, BLOCK_SIZE=batch.block_size,
+            CAUSAL=spec.causal, NATIVE_FP8=self._native_fp8, ROWS=tile_rows(spec, shape.decoding), COLUMNS=columns,
+            KEYS=max(16, min(64, _KEY_TILE_BYTES // (columns * q.element_size()))), num_stages=2,
+        )  # fmt: skip
+        if shape.decoding:
+            attention.merge[len(q) * spec.heads,](
+                results, log_sums, out, parts, WIDTH=width, PARTS=_MOST_KEY_PARTS, COLUMNS=columns
+            )
+        return out
+
+    def multiply(
+        self, weight: Compressed, bias: Tensor | None, x: Tensor, input_scales: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        x = x.to(dtype) if input_scales is None else self._round_inputs(weight, x, input_scales, dtype)
+        (outputs, row_bytes), groups, tokens = weight.codes.shape, weight.scales.shape[1], len(x)
+        tile = 16 if tokens <= 16 else 64 if tokens <= 64 or dtype == torch.float32 else 128
+        grid = cdiv(tokens, tile), cdiv(outputs, _OUTPUTS)
+        out = results = x.new_empty((tokens, outputs), dtype=dtype)
+        parts = 1
+        if tokens <= 64:
+            parts = min(_MOST_DEPTH_PARTS, cdiv(_BUSY, grid[1]), cdiv(weight.depth, 8 * RUN))
+            results = x.new_empty((parts, tokens, outputs), dtype=torch.float32)
+        group = weight.scheme.group if groups > 1 else 0
+        matmul.multiply[(*grid, parts)](
+            x, input_scales, weight.codes, weight.scales, weight.zeros, bias, results,
+            tokens, outputs, weight.depth, row_bytes, groups,
+            ELEMENT=weight.scheme.element, GROUP=group, STRETCH=math.gcd(group or 0, RUN),
+            PER_ROW=0 if input_scales is None else input_scales.stride(0), NATIVE_FP8=self._native_fp8,
+            TOKENS=tile, OUTPUTS=_OUTPUTS, num_stages=4 if tile == 16 else 2,
+        )  # fmt: skip
+        if results is not out:
+            matmul.add_parts[cdiv(out.numel(), _ELEMENTS),](results, out, out.numel(), parts, SIZE=_ELEMENTS)
+        return out
+
+    def _round_inputs(self, weight: Compressed, x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """To bytes, where the GPU can multiply those by the codes as they are."""
+        assert weight.scheme.inputs
+        element = weight.scheme.inputs.element
+        if element == weight.scheme.element and weight.scales.shape[1] == 1 and weight.zeros is None:
+            dtype = torch.int8 if element == "int8" else torch.uint8 if self._native_fp8 else dtype
+        out = torch.empty_like(x, dtype=dtype)
+        rows.round_inputs[cdiv(x.numel(), _ELEMENTS),](
+            x, scales, out, len(x), WIDTH=x.shape[1], ELEMENT=element, PER_ROW=scales.stride(0), SIZE=_ELEMENTS
+        )
+        return out
+
+
+def _norm_settings(spec: Spec, width: int) -> dict[str, int]:
+    columns = next_power_of_2(width)
+    return {
+        "WIDTH": width,
+        "CENTRED": int(spec.norm == "layer"),
+        "PLUS_ONE": int(spec.norm_plus_one),
+        "ROWS": max(1, _ELEMENTS // columns),
+        "COLUMNS": columns,
+        "num_warps": 4 if columns <= 2048 else 8,
+    }
+
+
+def _norm_weights(lookup: Lookup, name: str) -> tuple[Tensor | None, Tensor | None]:
+    return lookup(f"{name}.weight"), lookup(f"{name}.bias")
