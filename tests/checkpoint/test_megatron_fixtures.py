@@ -46,6 +46,15 @@ def test_an_adapter_is_merged(source, adapter):
         assert_matches(model, LORA, expected(LORA)["adapter_cases"])
 
 
+def test_merged_weights_keep_their_stored_type_unless_a_dtype_is_asked_for():
+    with unmoor.load(CHECKPOINTS / LORA / "adapter", threads=1) as model:
+        case = expected(LORA)["adapter_cases"][0]
+        logits = np.load(CHECKPOINTS / LORA / case["logits"])
+        assert 1e-4 < np.abs(model.logits(case["token_ids"]) - logits).max() < 0.05 * np.abs(logits).max()
+    weights = open_checkpoint(CHECKPOINTS / LORA / "adapter", exact_merge=False).weights.values()
+    assert {dtype.name for tensor in weights for dtype in (tensor.dtype, tensor.read().dtype)} == {"bfloat16"}
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_tokenizer_and_stored_type(name):
     facts, checkpoint = expected(name), open_checkpoint(checkpoint_path(name), **supplied(name))

@@ -164,7 +164,12 @@ def test_a_missing_part_is_named(name, part, message, unpacked):
         open_checkpoint(folder)
 
 
-EXPERTS = {"moe_router_score_function": "sigmoid", "moe_shared_expert_intermediate_size": 8, "moe_layer_freq": [0, 1]}
+EXPERTS = {
+    "moe_router_score_function": "sigmoid",
+    "moe_router_load_balancing_type": ["aux_loss", "sinkhorn"],
+    "moe_shared_expert_intermediate_size": 8,
+    "moe_layer_freq": [0, 1],
+}
 EVERYWHERE = {
     "apply_residual_connection_post_layernorm": True,
     "position_embedding_type": "alibi",
@@ -174,6 +179,7 @@ EVERYWHERE = {
     "normalization": "other",
     "layernorm_epsilon": "${oc.env:EPSILON}",
     "num_layers": 3,
+    "transformer_block_type": "post_ln",
 }
 NEMO1 = {
     "transformer_block_type": "normformer",
@@ -198,7 +204,7 @@ CLASSES = {"activation_func": {"_target_": "x.quick_gelu"}, "transformer_layer_s
 )
 def test_an_option_that_is_not_implemented_is_refused_by_name(save, options, tmp_path):
     graph = random_graph(replace(SMALL, experts=Experts(2, 1, True)))
-    for option, value in (options | EVERYWHERE | EXPERTS).items():
+    for option, value in (EVERYWHERE | EXPERTS | options).items():
         path = save(tmp_path / option, graph, Layout("zarr", changes={option: value}))
         with pytest.raises(CheckpointError, match=f"(sets|gives) {option}"):
             open_checkpoint(path)
@@ -238,6 +244,21 @@ def test_an_unknown_config_class_is_refused(unpacked):
         open_checkpoint(folder)
 
 
+@pytest.mark.parametrize(
+    ("changes", "activation"),
+    [
+        ({"_target_": "nemo.collections.llm.MistralNeMo2407Config12B"}, "gelu"),
+        ({"moe_router_load_balancing_type": ["aux_loss", "seq_aux_loss"]}, "gelu"),
+        ({"activation_func": "gelu_pytorch_tanh"}, "gelu_tanh"),
+        ({"use_te_activation_func": True}, "gelu_tanh"),
+    ],
+)
+def test_other_releases_spellings(changes, activation, tmp_path):
+    spec = replace(SMALL, activation="gelu", experts=Experts(2, 1, True))
+    opened = open_checkpoint(writer.save_nemo2(tmp_path, random_graph(spec), Layout("zarr", changes=changes))).spec
+    assert opened == replace(spec, family=opened.family, activation=activation)
+
+
 def test_scores_that_are_not_normalized_get_a_scale_of_one(unpacked):
     folder = unpacked("nemo1-gpt2b-style")
     changes = {"normalize_attention_scores": False, "apply_query_key_layer_scaling": False}
@@ -274,12 +295,12 @@ def test_a_task_model_opens_as_its_encoder(unpacked):
 @pytest.mark.parametrize(
     ("name", "remedy"),
     [
-        ("nemo1-llama31-torchdist", "--tokenizer hf:example-org/tiny-llama"),
+        ("nemo1-llama31-torchdist", "example-org/tiny-llama.*--tokenizer"),
         ("megatron-gpt-v3", "gpt2-vocab.json.*--tokenizer"),
     ],
 )
 def test_a_checkpoint_without_a_tokenizer_opens_and_names_the_flag(name, remedy):
-    checkpoint = open_checkpoint(checkpoint_path(name))
+    checkpoint = open_checkpoint(checkpoint_path(name), fetch_tokenizer=False)
     assert (checkpoint.tokenizer_description, checkpoint.spec.vocab_size) == (None, 512)
     with pytest.raises(CheckpointError, match=remedy):
         checkpoint.load_tokenizer()
@@ -300,6 +321,12 @@ def test_legacy_special_tokens_extend_the_vocabulary(tmp_path):
     checkpoint = open_checkpoint(with_tokenizer(tmp_path, tokenizer | {"special_tokens": {"eos_token": "<end>"}}))
     assert checkpoint.spec.vocab_size == 401
     assert checkpoint.load_tokenizer().encode("a<end>")[-1] == checkpoint.load_tokenizer().eos_id == 400
+
+
+def test_the_configs_end_token_holds_for_a_supplied_tokenizer_too(tmp_path):
+    config = {"library": "sentencepiece", "model": "/cluster/gone.model", "special_tokens": {"eos_token": "<s>"}}
+    tokenizer = open_checkpoint(with_tokenizer(tmp_path, config), writer.SENTENCEPIECE).load_tokenizer()
+    assert tokenizer.eos_id == tokenizer.token_id("<s>") != load_tokenizer(writer.SENTENCEPIECE).eos_id
 
 
 def test_tiktoken_ids_follow_the_reserved_ones(tmp_path):

@@ -242,3 +242,21 @@ def test_the_catalog_is_listed(server, capsys):
     with pytest.raises(ValueError, match="megatron-gpt-345m"):
         megatron_utils.get_megatron_vocab_file("gpt2")
     assert not server.requests
+
+
+def test_a_tokenizer_that_is_only_named_comes_from_the_hub(server):
+    name = "nemo1-llama31-torchdist"
+    path, facts = checkpoint_path(name), expected(name)
+    run(["inspect", str(path)])
+    assert not server.requests
+    with pytest.raises(CheckpointError, match=r"The hub has no example-org/tiny-llama.*--tokenizer"):
+        open_checkpoint(path).load_tokenizer()
+
+    server.add_repository("example-org/tiny-llama", {"model.nemo": DATA})
+    assert open_checkpoint(path).tokenizer_description is None
+    assert not server.gets()[-1].endswith(".nemo")
+
+    server.add_repository("example-org/tiny-llama", files_in(CHECKPOINTS / name / facts["external_tokenizer"]))
+    checkpoint, case = open_checkpoint(path), facts["cases"][0]
+    assert checkpoint.spec.vocab_size == facts["vocab_size"]
+    assert checkpoint.load_tokenizer().encode(case["text"]) == case["token_ids"]

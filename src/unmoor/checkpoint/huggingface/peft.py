@@ -22,7 +22,7 @@ _INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
 _DOWN = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
 
 
-def apply_adapter(folder: Path, stored: Weights, family: Family) -> dict[str, Tensor]:
+def apply_adapter(folder: Path, stored: Weights, family: Family, exact: bool) -> dict[str, Tensor]:
     config = _read_config(folder)
     saved = load_weights(folder, "adapter_model", "adapter_model")[1]
     adapter = {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
@@ -50,7 +50,7 @@ def apply_adapter(folder: Path, stored: Weights, family: Family) -> dict[str, Te
             raise CheckpointError(f"The adapter has only one of the two matrices for {module}.")
         if is_table or (family.transposed and name.startswith(f"{family.prefix}{family.layer}.")):
             down, up = _transposed(up), _transposed(down)
-        merged[name] = merge_lora(merged[name], down, up, _scale(config, module), name)
+        merged[name] = merge_lora(merged[name], down, up, _scale(config, module), name, exact)
     return merged
 
 

@@ -22,11 +22,11 @@ def open_megatron(path: Path, supplied: Supplied, adapter: Path | None = None) -
         if saved.adapter:
             raise CheckpointError(f"{path} is itself an adapter. Open its base model to use --adapter.")
         adapter_place = locate(adapter)
-        lora = _lora(read_layout(adapter_place) if adapter_place else None, adapter)
+        lora = _lora(read_layout(adapter_place) if adapter_place else None, adapter, supplied.exact_merge)
     elif saved.adapter:
-        lora, saved = _lora(saved, path), _base(saved.adapter, Path(place.tree.name))
+        lora, saved = _lora(saved, path, supplied.exact_merge), _base(saved.adapter, Path(place.tree.name))
 
-    vocabulary = open_vocabulary(saved.tokenizer, supplied.tokenizer, saved.options.flag("encoder"))
+    vocabulary = open_vocabulary(saved.tokenizer, supplied, saved.options.flag("encoder"))
     spec = build_spec(saved.options, saved.tensors, supplied.heads, vocabulary.size)
     weights = unfuse(saved.tensors, spec, saved.options, saved.fusion, lora)
     extras = {name: weights.pop(name) for name in list(weights) if name.startswith(("pooler.", "binary_head."))}
@@ -43,7 +43,7 @@ def open_megatron(path: Path, supplied: Supplied, adapter: Path | None = None) -
     )
 
 
-def _lora(saved: Saved | None, path: Path) -> Lora:
+def _lora(saved: Saved | None, path: Path, exact: bool) -> Lora:
     if saved is None or saved.adapter is None or not saved.tensors:
         raise CheckpointError(f"{path} is not a NeMo 2 or Megatron-Bridge adapter, which this model needs.")
     transform = saved.adapter.transform
@@ -52,7 +52,7 @@ def _lora(saved: Saved | None, path: Path) -> Lora:
     rank = transform.count("dim") or 32
     if any(name.parameter == "lora_in" and mosaic.shape[0] != rank for name, mosaic in saved.tensors.items()):
         raise CheckpointError(f"The config of {path} gives dim as {rank}, but its matrices have another rank.")
-    return Lora(saved.tensors, (transform.number("alpha") or 32) / rank)
+    return Lora(saved.tensors, (transform.number("alpha") or 32) / rank, exact)
 
 
 def _base(adapter: Adapter, folder: Path) -> Saved:

@@ -19,6 +19,7 @@ _FLOATS = ("float32", "float16", "bfloat16")
 class Lora:
     tensors: Tensors
     scale: float
+    exact: bool
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _merge(weights: dict[str, Tensor], lora: Lora, spec: Spec) -> None:
         for role, part in _parts(up, lora.tensors, spec, Fusion(chunked=True)) if name == up else ():
             if (key := str(name._replace(role=role, parameter="weight"))) not in weights:
                 raise CheckpointError(f"The adapter changes {key}, which the model lacks. It belongs to another model.")
-            weights[key] = merge_lora(weights[key], lora.tensors[down].rows(), part, lora.scale, key)
+            weights[key] = merge_lora(weights[key], lora.tensors[down].rows(), part, lora.scale, key, lora.exact)
 
 
 def _parts(name: Name, tensors: Tensors, spec: Spec, fusion: Fusion) -> Iterator[tuple[str, Tensor]]:

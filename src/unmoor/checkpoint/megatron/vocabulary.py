@@ -1,6 +1,6 @@
 """The tokenizer that a checkpoint holds or names.
 
-A recorded path is from the training machine. Its file is looked for in the checkpoint, and nowhere else.
+A recorded path is from the training machine. Its file is looked for in the checkpoint, and nowhere else on this one.
 """
 
 import re
@@ -12,7 +12,8 @@ from typing import Any
 from unmoor.checkpoint.containers.tree import Tree
 from unmoor.checkpoint.megatron.locate import Place
 from unmoor.checkpoint.megatron.options import Options, brief, unsupported
-from unmoor.checkpoint.sources import open_tokenizer
+from unmoor.checkpoint.record import Supplied
+from unmoor.checkpoint.sources import locate, open_tokenizer
 from unmoor.errors import CheckpointError
 from unmoor.text import loading
 from unmoor.text.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ _TIKTOKEN_PATTERNS = {
     "v1": r"[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
     "v2": "",
 }
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _ROLES = ("bos_token", "eos_token", "pad_token", "mask_token", "sep_token", "cls_token", "unk_token")
 
 
@@ -125,14 +127,14 @@ def from_megatron(args: Options, place: Place) -> Recipe:
 
 def _special_tokens(config: Options) -> dict[str, str]:
     tokens: dict[Any, Any] = {role: config.get(role) for role in _ROLES}
-    for key in ("special_tokens", "additional_special_tokens"):
+    for key in ("special_tokens", "additional_special_tokens", "tiktoken_special_tokens"):
         given = config.get(key)
         for role, value in given.items() if isinstance(given, dict) else [(key, given)]:
             tokens |= {t: t for t in value if isinstance(t, str)} if isinstance(value, list) else {role: value}
     return {role: token for role, token in tokens.items() if isinstance(token, str)}
 
 
-def open_vocabulary(recipe: Recipe, supplied: Tokenizer | None, encoder: bool) -> Vocabulary:
+def open_vocabulary(recipe: Recipe, supplied: Supplied, encoder: bool) -> Vocabulary:
     """Never fails for want of a tokenizer: that is reported when it is loaded, so that the rest can be inspected."""
 
     def adjusted(tokenizer: Tokenizer) -> Tokenizer:
@@ -140,15 +142,14 @@ def open_vocabulary(recipe: Recipe, supplied: Tokenizer | None, encoder: bool) -
         return tokenizer if keep else tokenizer.replace(adds_special_tokens=bool(recipe.adds_special_tokens))
 
     stock = None if recipe.vocab or recipe.special_tokens else _STOCK.get(recipe.name)
-    if supplied is None and stock:
+    if supplied.tokenizer is None and stock:
         source, description, size = stock
         return Vocabulary(cache(lambda: adjusted(open_tokenizer(source))), description, size)
     try:
-        tokenizer = adjusted(supplied or _with_settings(_load(recipe), recipe))
+        files = supplied.tokenizer or _complete(_load(recipe, supplied.fetch_tokenizer), recipe)
+        tokenizer = adjusted(_with_settings(files, recipe))
     except CheckpointError as error:
-        hub_name = recipe.library == "huggingface" and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", recipe.name)
-        remedy = f"Pass --tokenizer {f'hf:{recipe.name}, or ' if hub_name else 'with '}a folder that holds its files."
-        message = f"{error} {remedy}"
+        message = f"{error} Pass --tokenizer with a folder that holds its files, or with hf:OWNER/NAME."
 
         def refuse() -> Tokenizer:
             raise CheckpointError(message)
@@ -157,7 +158,7 @@ def open_vocabulary(recipe: Recipe, supplied: Tokenizer | None, encoder: bool) -
     return Vocabulary(lambda: tokenizer, tokenizer.kind, tokenizer.vocab_size)
 
 
-def _load(recipe: Recipe) -> Tokenizer:
+def _load(recipe: Recipe, fetch: bool) -> Tokenizer:
     def read(recorded: str) -> bytes:
         for folder in recipe.folders:
             for name in _local_names(recorded):
@@ -193,7 +194,13 @@ def _load(recipe: Recipe) -> Tokenizer:
     if recipe.vocab:
         return loading.wordpiece_tokenizer(read(recipe.vocab), "LowerCase" in recipe.name or "uncased" in recipe.name)
     named = f", only its name, {brief(recipe.name)}" if recipe.name else ""
-    raise CheckpointError(f"The checkpoint holds no tokenizer{named}.")
+    missing = f"The checkpoint holds no tokenizer{named}."
+    if not (fetch and recipe.library == "huggingface" and _HUB_NAME.fullmatch(recipe.name)):
+        raise CheckpointError(missing)
+    try:
+        return loading.load_tokenizer(locate(f"hf:{recipe.name}", "tokenizer files"))
+    except CheckpointError as error:
+        raise CheckpointError(f"{missing} {error}") from error
 
 
 def _local_names(recorded: str) -> list[str]:
@@ -201,13 +208,19 @@ def _local_names(recorded: str) -> list[str]:
     return [name, name.rpartition("/")[2]] if name else []
 
 
-def _with_settings(tokenizer: Tokenizer, recipe: Recipe) -> Tokenizer:
-    changes: dict[str, Any] = {}
-    for role, token in recipe.special_tokens.items():
-        if (token_id := tokenizer.token_id(token)) is None:
+def _complete(tokenizer: Tokenizer, recipe: Recipe) -> Tokenizer:
+    for token in recipe.special_tokens.values():
+        if tokenizer.token_id(token) is None:
             raise CheckpointError(f"The checkpoint adds the token {brief(token)} to its tokenizer's files.")
-        if role in ("bos_token", "eos_token"):
-            changes[role.replace("token", "id")] = token_id
-    if isinstance(template := recipe.settings.get("chat_template"), str):
-        changes["chat_template"] = template
-    return tokenizer.replace(**changes)
+    return tokenizer
+
+
+def _with_settings(tokenizer: Tokenizer, recipe: Recipe) -> Tokenizer:
+    """What the config says overrules the files, also where the user supplied them."""
+    ids = {role: tokenizer.token_id(token) for role, token in recipe.special_tokens.items()}
+    template = recipe.settings.get("chat_template")
+    return tokenizer.replace(
+        bos_id=ids.get("bos_token"),
+        eos_id=ids.get("eos_token"),
+        chat_template=template if isinstance(template, str) else None,
+    )
