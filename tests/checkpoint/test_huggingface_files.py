@@ -12,12 +12,15 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import unmoor
 from tests.checkpoint.judges import assert_close, edit_json, our_logits, their_logits, tiny_model
+from tests.fixtures import CHECKPOINTS
 from unmoor.checkpoint import open_checkpoint
 from unmoor.checkpoint.containers.region import Region
 from unmoor.checkpoint.containers.safetensors import load_safetensors, save_safetensors
+from unmoor.checkpoint.huggingface.writing import convert
 from unmoor.checkpoint.record import Pooling
-from unmoor.errors import CheckpointError
+from unmoor.errors import CheckpointError, RequestError
 from unmoor.model.weights import Tensor
 
 
@@ -176,6 +179,12 @@ def test_pooling_in_both_spellings(pooling, tmp_path):
         (["Transformer", "Pooling"], {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, "max_tokens"),
     ],
 )
-def test_other_pooling_is_refused(modules, pooling, named, tmp_path):
+def test_other_pooling_is_refused_only_where_it_is_needed(modules, pooling, named, tmp_path):
+    folder, tokenizer = sentence_model(tmp_path / "in", modules, pooling), CHECKPOINTS / "nemo1-bert/model.nemo"
+    tiny_model("bert").save_pretrained(folder)
+    with unmoor.load(folder, tokenizer, threads=1) as model:
+        assert model.logits([3, 4]).shape == (2, model.spec.vocab_size)
+        with pytest.raises(RequestError, match=named):
+            model.embed([[3, 4]])
     with pytest.raises(CheckpointError, match=named):
-        open_checkpoint(sentence_model(tmp_path, modules, pooling))
+        convert(open_checkpoint(folder, tokenizer), tmp_path / "out")

@@ -20,6 +20,13 @@ _MODULES = ["Transformer", "Pooling", "Normalize"]
 def read_pooling(folder: Path) -> Pooling | None:
     if not (folder / "modules.json").exists():
         return None
+    try:
+        return _read_modules(folder)
+    except CheckpointError as error:
+        return Pooling("mean", refusal=str(error))
+
+
+def _read_modules(folder: Path) -> Pooling:
     listed = read_json(folder / "modules.json", list)
     modules = [Config(module if isinstance(module, dict) else {}, "modules.json") for module in listed]
     kinds = [module.get("type", str).rpartition(".")[2] for module in modules]
@@ -41,6 +48,8 @@ def read_pooling(folder: Path) -> Pooling | None:
 
 def pooling_files(pooling: Pooling, hidden_size: int) -> dict[str, Any]:
     """The JSON files that `read_pooling` reads."""
+    if pooling.refusal:
+        raise CheckpointError(f"{pooling.refusal} To write the model without them, remove modules.json.")
     modules = [
         {"idx": n, "name": str(n), "path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
         for n, kind in enumerate(_MODULES[: 2 + pooling.normalize])
