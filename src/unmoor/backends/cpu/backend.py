@@ -49,27 +49,33 @@ class CpuBackend:
         chain_prefetches(whole, threads)
         self._body, self.program = Program(library, body), Program(library, whole)
         self._hidden, self._hidden_padding = np.hsplit(lowering.values[HIDDEN].data, [spec.hidden_size])
-        self._sampler = Sampler(self.pool, lowering.values[LOGITS], self._batch.outputs.size) if graph.head else None
+        self._sampler = Sampler(self.pool, lowering.values[LOGITS], self._batch.outputs.size, self.program) if graph.head else None
         tables = ("tokens", "positions", "token_types")
         self._tables = {
             name: graph.weights[f"{name}.weight"].read() for name in tables if f"{name}.weight" in graph.weights
         }
 
     def logits(self, spans: Sequence[Span]) -> Sampler:
-        self._run(self.program, spans)
         if self._sampler is None:
             raise UnmoorError("This checkpoint has no output head, so it gives embeddings but no logits.")
+        self._set_up(spans)
+        self._sampler.step_is_due = True
+        if not self._batch.outputs.size[0]:
+            self._sampler.catch_up()
         return self._sampler
 
     def hidden(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        self._run(self._body, spans)
+        self._set_up(spans)
+        self.pool.run(self._body)
         return np.array(self._hidden[: self._batch.outputs.size[0]])
 
     def close(self) -> None:
         for name in ("program", "_body", "_hidden", "_hidden_padding", "_sampler", "_tables", "_batch"):
             vars(self).pop(name, None)
 
-    def _run(self, program: Program, spans: Sequence[Span]) -> None:
+    def _set_up(self, spans: Sequence[Span]) -> None:
+        if self._sampler:
+            self._sampler.catch_up()
         self._batch.fill(spans)
         token_ids = [token for span in spans for token in span.token_ids]
         if min(token_ids) < 0:
@@ -83,7 +89,6 @@ class CpuBackend:
             rows += self._tables["token_types"][[t for s in spans for t in s.type_ids or [0] * len(s.token_ids)]]
         if self.spec.rotary is None:
             rows += self._tables["positions"][self._batch.step.positions[: len(rows)]]
-        self.pool.run(program)
 
     def _count_blocks(self, graph: Graph, options: BackendOptions, target: Target, cache_format: Format) -> int:
         spec, free = graph.spec, free_memory()

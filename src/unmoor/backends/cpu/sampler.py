@@ -15,17 +15,26 @@ _UNADJUSTED = (0, 0, 0, 0)
 
 
 class Sampler:
-    """The latest step's logits."""
+    """The latest step's logits. The step is put off until they are needed, so that it and the sampling are one call."""
 
-    def __init__(self, pool: Pool, logits: records.Value, rows: NDArray[np.int64]) -> None:
+    def __init__(self, pool: Pool, logits: records.Value, rows: NDArray[np.int64], step: Program) -> None:
+        self.step_is_due = False
         self._pool, self._logits, self._rows = pool, logits, rows
         self._picks = np.zeros(len(logits.data) * _PICK.size, np.uint8)
         self._ids = np.zeros((len(logits.data), MOST_LOGPROBS + 2), np.int32)
         self._logprobs = np.zeros(self._ids.shape, np.float32)
         record = records.Sample(logits, self._picks, self._ids, self._logprobs, self._ids.shape[1])
-        self._program = Program(pool.library, [Call("sample", None, record, rows)])
+        sample = Call("sample", None, record, rows)
+        self._step, self._sample = step, Program(pool.library, [sample])
+        self.program = Program(pool.library, [*step.calls, sample])
+
+    def catch_up(self) -> None:
+        if self.step_is_due:
+            self.step_is_due = False
+            self._pool.run(self._step)
 
     def numpy(self) -> NDArray[np.float32]:
+        self.catch_up()
         return np.array(self._logits.data[: self._rows[0], : self._logits.width])
 
     def choose(self, picks: Sequence[Pick]) -> list[Choice]:
@@ -40,7 +49,8 @@ class Sampler:
             allowed = 0 if pick.allowed is None else _address(pick.allowed, np.int32, -(-vocabulary // 32))
             settings = pick.temperature, min(pick.top_k, vocabulary), pick.top_p, pick.min_p, pick.random
             _PICK.pack_into(slots, row * _PICK.size, *settings, logprobs, forced, allowed, *self._adjustment(pick))
-        self._pool.run(self._program)
+        program, self.step_is_due = self.program if self.step_is_due else self._sample, False
+        self._pool.run(program)
         chosen = self._ids[: len(picks), 0].tolist()
         return [
             Choice(token) if pick.logprobs is None or token < 0 else self._scored(row, min(pick.logprobs, vocabulary))
