@@ -40,9 +40,10 @@ def profile(backend, spans, seconds):
     threading.Thread(target=look).start()
     run()
     done.set()
-    shares, calls = collections.Counter(), backend.program.calls
+    program = backend.logits(spans).program
+    shares, calls = collections.Counter(), program.calls
     for address, count in seen.items():
-        index = (address - backend.program.address) // (8 * len(records.Instruction._fields))
+        index = (address - program.address) // (8 * len(records.Instruction._fields))
         shares[label(calls[index]) if 0 <= index < len(calls) else "other"] += count / seen.total()
     return median, shares
 

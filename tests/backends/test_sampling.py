@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.backends.targets import every_target
 from tests.reference import ReferenceLogits, probabilities
 from unmoor.backends.cpu.library import load_library
-from unmoor.backends.cpu.program import shared_pool
+from unmoor.backends.cpu.program import Program, shared_pool
 from unmoor.backends.cpu.records import Value
 from unmoor.backends.cpu.sampler import Sampler
 from unmoor.backends.protocol import Adjustment, Pick
@@ -18,7 +18,8 @@ def choose(target, row, picks):
     data = np.zeros((len(picks), len(row) + 64), np.float32)
     data[:, : len(row)] = row
     logits = Value(data, data.shape[1], len(row))
-    return Sampler(shared_pool(load_library(target), 2), logits, np.array([len(picks)])).choose(picks)
+    pool = shared_pool(load_library(target), 2)
+    return Sampler(pool, logits, np.array([len(picks)]), Program(pool.library, [])).choose(picks)
 
 
 @every_target

@@ -1,6 +1,7 @@
 """Carries one request's results from the engine's thread to its reader, in a thread or on an event loop."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
@@ -9,6 +10,8 @@ from typing import Any, Generic, Self, TypeVar
 from unmoor.engine.request import Output
 
 Item = TypeVar("Item")
+
+SECONDS_PER_PIECE, LONGEST_PAUSE = 0.002, 0.03
 
 
 class Channel:
@@ -22,17 +25,35 @@ class Channel:
         self.first_token_ns = 0  # on the monotonic clock
 
 
-def wake(channels: Iterable[Channel]) -> None:
-    """Wakes the readers that wait on an event loop, with one call for each loop."""
-    waiters: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
-    for channel in channels:
-        if (waiter := channel.waiter) is not None:
-            waiters.setdefault(waiter.get_loop(), []).append(waiter)
-    for loop, futures in waiters.items():
-        try:
-            loop.call_soon_threadsafe(_resolve, futures)
-        except RuntimeError:  # the loop was closed, and its readers with it
-            continue
+class News:
+    """The channels that have something unread.
+
+    Each piece that a server sends takes time from the kernels' cores, so many fast streams get several tokens at once.
+    """
+
+    def __init__(self) -> None:
+        self.channels: set[Channel] = set()
+        self.is_urgent = False
+        self._delivered_at = 0.0
+
+    def deliver_if_due(self) -> None:
+        pause = min(SECONDS_PER_PIECE * (len(self.channels) - 1), LONGEST_PAUSE)
+        if self.is_urgent or time.monotonic() - self._delivered_at >= pause:
+            self.deliver()
+
+    def deliver(self) -> None:
+        """Wakes the readers that wait on an event loop, with one call for each loop."""
+        waiters: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+        for channel in self.channels:
+            if (waiter := channel.waiter) is not None:
+                waiters.setdefault(waiter.get_loop(), []).append(waiter)
+        self.channels.clear()
+        self.is_urgent, self._delivered_at = False, time.monotonic()
+        for loop, futures in waiters.items():
+            try:
+                loop.call_soon_threadsafe(_resolve, futures)
+            except RuntimeError:  # the loop was closed, and its readers with it
+                continue
 
 
 def _resolve(futures: list[asyncio.Future[None]]) -> None:

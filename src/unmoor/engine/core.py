@@ -86,7 +86,7 @@ class Engine:
         scheduler = self._scheduler
         while not (scheduler.requests and self._inbox.empty()):
             if not scheduler.requests:
-                scheduler.wake_readers()
+                scheduler.news.deliver()
             if (message := self._inbox.get()) is None:
                 return False
             if isinstance(message, EngineError):
@@ -106,5 +106,5 @@ class Engine:
                 scheduler.add(*message)
         for channel in list(scheduler.requests):
             scheduler.end(channel, EngineError(refusal))
-        scheduler.wake_readers()
+        scheduler.news.deliver()
         self._backend.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 from unmoor.backends.protocol import Backend, Choice, Logits, Pick, RunsAhead, Span
 from unmoor.engine.cache import BlockPool
-from unmoor.engine.channel import Channel, wake
+from unmoor.engine.channel import Channel, News
 from unmoor.engine.jobs import Generation, Job, Kind
 from unmoor.errors import EngineError, UnmoorError
 
@@ -60,6 +60,7 @@ class Scheduler:
         self.totals = Stats(cache_tokens_total=backend.block_count * backend.block_size)
         self.retired = 0  # jobs that finished, failed or were cancelled
         self.requests: dict[Channel, set[Job]] = {}  # the unfinished jobs of each
+        self.news = News()
         self._backend = backend
         self._runs_ahead = backend if isinstance(backend, RunsAhead) else None
         self._ahead: Step | None = None
@@ -68,7 +69,6 @@ class Scheduler:
         self._reading: list[Job] = []
         self._streams: list[Generation] = []
         self._last_kind: Kind | None = None
-        self._news: set[Channel] = set()
 
     @property
     def running(self) -> int:
@@ -94,11 +94,8 @@ class Scheduler:
             self.pool.release(job.lease)
         self.retired += len(jobs)
         channel.queue.put(error)
-        self._news.add(channel)
-
-    def wake_readers(self) -> None:
-        wake(self._news)
-        self._news.clear()
+        self.news.channels.add(channel)
+        self.news.is_urgent = True
 
     def step(self) -> None:
         ahead, self._ahead = self._ahead, None
@@ -110,8 +107,8 @@ class Scheduler:
                 job.add_picks(span, picks)
                 if job.masks_late and span.start + len(span.token_ids) == len(job.tokens):
                     unmasked[len(picks) - 1] = job
-        # Last of all, so that readers do their work while the back end runs without the GIL.
-        self.wake_readers()
+        if self._reading or not picks:  # the step may be a long one
+            self.news.deliver()
         if not step.spans:
             return
         rows: Any
@@ -119,6 +116,7 @@ class Scheduler:
             rows = self._backend.hidden(step.spans)
         else:
             logits = step.logits or self._backend.logits(step.spans)
+            self.news.deliver_if_due()  # last of all, so that readers work while the back end runs without the GIL
             if self._runs_ahead and not unmasked and (going_on := self._plan_ahead(step)):
                 rows = self._run_ahead(self._runs_ahead, picks, going_on)
             else:
@@ -290,7 +288,7 @@ class Scheduler:
             except Exception as error:
                 self._fail(job, error)
                 continue
-            self._news.add(job.channel)
+            self.news.channels.add(job.channel)
             if step.kind == "choices":
                 if (new := len(job.tokens) - length) > 1:
                     self.totals.accepted_tokens += new - 1
@@ -303,6 +301,7 @@ class Scheduler:
                 self._retire(job)
         self.totals.generated_tokens += generated
         if self._reading:
+            self.news.is_urgent = True  # it may hold a first token
             self._promote()
 
     def _release_followers(self, job: Generation) -> None:

@@ -49,7 +49,9 @@ class CpuBackend:
         chain_prefetches(whole, threads)
         self._body, self.program = Program(library, body), Program(library, whole)
         self._hidden, self._hidden_padding = np.hsplit(lowering.values[HIDDEN].data, [spec.hidden_size])
-        self._sampler = Sampler(self.pool, lowering.values[LOGITS], self._batch.outputs.size, self.program) if graph.head else None
+        self._sampler = (
+            Sampler(self.pool, lowering.values[LOGITS], self._batch.outputs.size, self.program) if graph.head else None
+        )
         tables = ("tokens", "positions", "token_types")
         self._tables = {
             name: graph.weights[f"{name}.weight"].read() for name in tables if f"{name}.weight" in graph.weights
