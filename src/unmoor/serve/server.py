@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
-import re
 import signal
 import socket
 import sys
@@ -17,7 +16,7 @@ from typing import Self
 
 from unmoor.errors import ServerError
 from unmoor.serve import metrics, openai, web
-from unmoor.serve.access import Access
+from unmoor.serve.access import Access, check_key
 from unmoor.serve.http import Application, Route
 from unmoor.serve.kserve_grpc import KServeGrpc
 from unmoor.serve.kserve_http import KServeHttp
@@ -45,9 +44,7 @@ class ServerOptions:
     tls_key: Path | None = None
 
     def __post_init__(self) -> None:
-        # An empty key, as from a shell variable that is not set, must not mean an open server.
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
-            raise ServerError("The API key must be one or more printable ASCII characters, with no spaces.")
+        check_key(self.api_key)
 
     def tls(self) -> Tls | None:
         if self.tls_cert and self.tls_key:

@@ -28,6 +28,8 @@ class ChatCompletion(Generation):
     def __init__(self, model: "Model", fields: ChatFields) -> None:
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        if fields.add_generation_prompt and fields.continue_final_message:
+            raise RequestError("A reply cannot both open a new message and continue the last.", "add_generation_prompt")
         limit = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
         decided: Object = {"max_tokens": limit, "logprobs": fields.top_logprobs if fields.logprobs else None}
         decided["prompt_logprobs"] = fields.prompt_logprobs

@@ -31,7 +31,7 @@ class TextCompletion(Generation):
             prompt_logprobs=max((count for count in listed if count is not None), default=None),
         )
         given = as_prompts(fields.prompt, "prompt")
-        check_length(model, max(map(len, given)))
+        check_length(model, max((len(prompt) for prompt in given if isinstance(prompt, str)), default=0))
         encode = model.tokenizer.encode
         prompts = [encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt for prompt in given]
         super().__init__(model, fields, prompts, settings)
