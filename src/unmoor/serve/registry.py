@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from unmoor.errors import NotFoundError, RequestError, UnmoorError
+from unmoor.serve import LOADER_THREAD
 from unmoor.serve.failures import ModelError, UnavailableError
 from unmoor.serve.statistics import Statistics, Trace
 from unmoor.serve.tensors import Replies, TensorModel, TensorRequest, Tensors
@@ -272,5 +273,5 @@ async def _in_thread(function: Callable[[], T]) -> T:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="unmoor-repository", daemon=True).start()
+    threading.Thread(target=run, name=LOADER_THREAD, daemon=True).start()
     return await asyncio.wrap_future(future)
