@@ -14,8 +14,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from unmoor.errors import OverloadedError, ServerError
 from unmoor.nemo import DeployPyTriton, ITritonDeployable, Tensor, batch, first_value
-from unmoor.serve import batching
-from unmoor.serve.deployable import specs_of
+from unmoor.serve.hosting import batching
+from unmoor.serve.hosting.deployable import specs_of
 from unmoor.serve.tensors import Signature, TensorRequest
 
 

@@ -14,7 +14,7 @@ from tests.serve.toys import Echo
 from unmoor.errors import UnmoorError
 from unmoor.serve.access import Access
 from unmoor.serve.http import MAX_BODY_BYTES, Application
-from unmoor.serve.kserve_http import KServeHttp
+from unmoor.serve.kserve.http_routes import KServeHttp
 from unmoor.serve.registry import FixedRepository, Registry
 from unmoor.serve.server import ServerOptions
 

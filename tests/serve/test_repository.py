@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from unmoor.errors import NotFoundError, RepositoryError
-from unmoor.serve.repository import Repository
-from unmoor.serve.stored import StoredModel
+from unmoor.serve.repository.folder import Repository
+from unmoor.serve.repository.stored import StoredModel
 
 VLLM_CONFIG = 'backend: "vllm"\ninstance_group [{kind: KIND_MODEL}]'
 

@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 from tests.serve.clients import LIBRARIES, connect, generate, request, tensors
 from tests.serve.toys import Echo, Toy
 from unmoor.errors import RequestError
-from unmoor.serve.kserve_json import read_generation, read_inference
+from unmoor.serve.kserve.bodies import read_generation, read_inference
 from unmoor.serve.tensors import DTYPES, Signature, TensorSpec, from_raw, to_raw
 
 SPECS = [TensorSpec(datatype, datatype, (-1,), optional=True) for datatype in DTYPES]

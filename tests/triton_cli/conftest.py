@@ -10,7 +10,7 @@ from huggingface_hub.constants import HF_HOME
 from tests.serve.conftest import serve  # noqa: F401
 from unmoor.cli.main import run
 from unmoor.paths import cache_folder
-from unmoor.serve.lifetime import started_servers
+from unmoor.serve.launching.lifetime import started_servers
 
 COMMAND = [sys.executable, "-c", "from unmoor.cli.main import main; main()"]
 

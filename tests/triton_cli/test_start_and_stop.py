@@ -14,7 +14,7 @@ from tests.serve.toys import Echo
 from tests.triton_cli.conftest import COMMAND
 from unmoor import __version__
 from unmoor.errors import ServerError
-from unmoor.serve import lifetime
+from unmoor.serve.launching import lifetime
 from unmoor.serve.registry import FixedRepository
 from unmoor.serve.server import Server, ServerOptions
 

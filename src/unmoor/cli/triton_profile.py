@@ -11,7 +11,7 @@ from unmoor.cli.options import flattened
 from unmoor.cli.triton_client import Location
 from unmoor.cli.triton_repository import ModelName, RepositoryPath
 from unmoor.errors import RequestError, ServerError, UnmoorError
-from unmoor.serve.repository import Repository
+from unmoor.serve.repository.folder import Repository
 
 if TYPE_CHECKING:
     from unmoor.client.profile.results import Profile

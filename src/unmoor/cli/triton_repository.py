@@ -11,8 +11,8 @@ import typer
 from unmoor.checkpoint.catalog import CATALOG
 from unmoor.cli.options import Loading, flattened
 from unmoor.errors import RepositoryError, UnmoorError
-from unmoor.serve.repository import Repository
-from unmoor.serve.stored import StoredModel
+from unmoor.serve.repository.folder import Repository
+from unmoor.serve.repository.stored import StoredModel
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def import_(
     repo: RepositoryPath = None,
 ) -> None:
     """Check a checkpoint and add it to the model repository."""
-    from unmoor.serve.importing import import_model
+    from unmoor.serve.repository.importing import import_model
 
     if source is None and model not in CATALOG:
         raise RepositoryError(f"'{model}' is not a name that `unmoor catalog` lists. Say where it is with --source.")

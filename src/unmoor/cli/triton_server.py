@@ -14,7 +14,7 @@ from unmoor.cli.serve import Listening
 from unmoor.cli.triton_repository import RepositoryPath
 from unmoor.errors import RepositoryError, ServerError
 from unmoor.serve.access import check_key
-from unmoor.serve.repository import Repository
+from unmoor.serve.repository.folder import Repository
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def start(
     openai_chat_template_tokenizer: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve every model in the repository. Once ready, prints the ports as one line of JSON."""
-    from unmoor.serve import lifetime
+    from unmoor.serve.launching import lifetime
 
     if openai_chat_template_tokenizer:
         raise ServerError(
@@ -88,7 +88,7 @@ def stop(
     every: Annotated[bool, typer.Option("--all", help="Stop all of them.")] = False,
 ) -> None:
     """Stop a server that `unmoor start` began. Requests in flight finish first."""
-    from unmoor.serve.lifetime import started_servers
+    from unmoor.serve.launching.lifetime import started_servers
 
     servers = [server for server in started_servers() if http_port in (None, server.http_port)]
     if not servers:
@@ -103,7 +103,7 @@ def stop(
 
 
 def _start_here(repository: Repository, listening: Listening, timeout: float | None) -> None:
-    from unmoor.serve.lifetime import recorded, run_in_time
+    from unmoor.serve.launching.lifetime import recorded, run_in_time
     from unmoor.serve.server import Server
 
     if not repository.names():
@@ -120,7 +120,7 @@ def _start_here(repository: Repository, listening: Listening, timeout: float | N
 
 
 def _start_container(repository: Repository, listening: Listening, timeout: float | None, image: str | None) -> None:
-    from unmoor.serve.container import run_container
+    from unmoor.serve.launching.container import run_container
 
     tls = {name: path.absolute() for name in ("tls_cert", "tls_key") if (path := getattr(listening, name))}
     inside = replace(listening, host="0.0.0.0", **tls)  # Docker decides who can reach it

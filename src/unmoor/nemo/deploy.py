@@ -7,8 +7,8 @@ from typing import Any
 
 from unmoor.errors import ServerError
 from unmoor.nemo.deployable import MegatronLLMDeployable
-from unmoor.serve.batching import BatchedFunction
-from unmoor.serve.deployable import specs_of
+from unmoor.serve.hosting.batching import BatchedFunction
+from unmoor.serve.hosting.deployable import specs_of
 from unmoor.serve.listeners import bind
 from unmoor.serve.registry import FixedRepository
 from unmoor.serve.server import Ports, Server, ServerOptions

@@ -15,9 +15,9 @@ from unmoor.errors import UnmoorError
 from unmoor.nemo.inference import InferenceRequest, SamplingParams, complete
 from unmoor.nemo.layout import parallel_sizes
 from unmoor.nemo.lightning import dtype_of
-from unmoor.serve.deployable import Tensor, batch, first_value, tensors_of
 from unmoor.serve.dialects import tensor_model
-from unmoor.serve.foreign_host import answer_together
+from unmoor.serve.hosting.deployable import Tensor, batch, first_value, tensors_of
+from unmoor.serve.hosting.foreign_host import answer_together
 from unmoor.serve.tensors import Replies, TensorModel, TensorRequest, Tensors
 
 __all__ = ["ITritonDeployable", "MegatronLLMDeployable", "Tensor", "batch", "first_value"]

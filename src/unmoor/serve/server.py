@@ -18,8 +18,8 @@ from unmoor.errors import ServerError
 from unmoor.serve import metrics, openai, web
 from unmoor.serve.access import Access, check_key
 from unmoor.serve.http import Application, Route
-from unmoor.serve.kserve_grpc import KServeGrpc
-from unmoor.serve.kserve_http import KServeHttp
+from unmoor.serve.kserve.grpc_service import KServeGrpc
+from unmoor.serve.kserve.http_routes import KServeHttp
 from unmoor.serve.listeners import GrpcListener, HttpListener, Listener, Tls, address, bind, check_tls
 from unmoor.serve.registry import DRAIN_SECONDS, Registry, Repository
 

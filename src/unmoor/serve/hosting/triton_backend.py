@@ -14,16 +14,16 @@ from typing import Any
 from unmoor.model.spec import Spec
 from unmoor.serve.dialects import dialect_signature, tensor_model
 from unmoor.serve.failures import failure_of
-from unmoor.serve.foreign_host import submit
+from unmoor.serve.hosting.foreign_host import submit
 from unmoor.serve.registry import Served
-from unmoor.serve.stored import read_version
+from unmoor.serve.repository.stored import read_version
 from unmoor.serve.tensors import TensorRequest
 
 _MODEL_PY = '''"""Runs the model that unmoor.json describes. Unmoor must be installed in Triton's Python."""
 
 import triton_python_backend_utils
 
-from unmoor.serve.triton_backend import HostedModel
+from unmoor.serve.hosting.triton_backend import HostedModel
 
 
 class TritonPythonModel(HostedModel):
@@ -35,7 +35,7 @@ _ERROR_CODES = {400: "INVALID_ARG", 429: "UNAVAILABLE", 501: "UNSUPPORTED", 503:
 
 def python_model_files(name: str, dialect: str, spec: Spec) -> dict[str, str]:
     """The text of each file, by its path in the model's folder."""
-    from unmoor.serve.config import model_config
+    from unmoor.serve.kserve.config import model_config
 
     signature = dataclasses.replace(dialect_signature(dialect, encoder=not spec.causal), backend="python")
     config = model_config("", signature)  # Triton takes the name from the folder, which can then be renamed

@@ -12,11 +12,11 @@ from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as pb
 
 from unmoor.errors import NotFoundError, RequestError
-from unmoor.serve import config
 from unmoor.serve.access import Access, Needs
 from unmoor.serve.failures import Failure, UnsupportedError, failure_of
 from unmoor.serve.json_input import MAX_VALUES
-from unmoor.serve.parameters import EMPTY_FINAL, check_load_parameters, check_tensor_parameters, model_parameters
+from unmoor.serve.kserve import config
+from unmoor.serve.kserve.parameters import EMPTY_FINAL, check_load_parameters, check_tensor_parameters, model_parameters
 from unmoor.serve.registry import Registry, Served
 from unmoor.serve.tensors import Signature, TensorRequest, Tensors, datatype_of, from_items, from_raw, to_raw
 

@@ -10,12 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from unmoor.errors import NotFoundError, RequestError
-from unmoor.serve import config
 from unmoor.serve.failures import UnsupportedError, failure_of
 from unmoor.serve.http import ERROR_HEADERS, ZLIB_WINDOWS, Route, event, event_stream, json_response
 from unmoor.serve.json_input import parse_object
-from unmoor.serve.kserve_json import generation_reply, member, read_generation, read_inference
-from unmoor.serve.parameters import check_load_parameters
+from unmoor.serve.kserve import config
+from unmoor.serve.kserve.bodies import generation_reply, member, read_generation, read_inference
+from unmoor.serve.kserve.parameters import check_load_parameters
 from unmoor.serve.prompts import off_loop, parse_off_loop
 from unmoor.serve.registry import Registry, Served
 

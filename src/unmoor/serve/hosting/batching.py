@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from unmoor.errors import OverloadedError
-from unmoor.serve.deployable import Function, Request, over_requests
 from unmoor.serve.failures import ModelError
+from unmoor.serve.hosting.deployable import Function, Request, over_requests
 from unmoor.serve.tensors import DTYPES, Replies, Signature, TensorModel, TensorRequest, Tensors
 
 MAX_WAITING = 4096  # requests

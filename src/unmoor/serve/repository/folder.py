@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unmoor.errors import NotFoundError, RepositoryError
-from unmoor.serve.stored import DESCRIPTION, VLLM_ARGUMENTS, StoredModel, mentioned_paths, read_version
+from unmoor.serve.repository.stored import DESCRIPTION, VLLM_ARGUMENTS, StoredModel, mentioned_paths, read_version
 from unmoor.text_files import read_text
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from unmoor.backends.devices import place
 from unmoor.checkpoint import open_checkpoint
 from unmoor.checkpoint.sources import is_local, locate
 from unmoor.errors import RepositoryError
-from unmoor.serve.repository import Repository
-from unmoor.serve.stored import SOURCE_OPTIONS, StoredModel
+from unmoor.serve.repository.folder import Repository
+from unmoor.serve.repository.stored import SOURCE_OPTIONS, StoredModel
 
 _PLACING = ("device", "tensor_parallel", "pipeline_parallel")
 
@@ -23,7 +23,7 @@ def import_model(repository: Repository, model: StoredModel, for_triton: bool = 
     if model.options.get("max_context", 0) > checkpoint.spec.context_length:
         raise RepositoryError(f"--max-context is above the model's own {checkpoint.spec.context_length} tokens.")
     if for_triton:
-        from unmoor.serve.triton_backend import python_model_files
+        from unmoor.serve.hosting.triton_backend import python_model_files
 
         repository.add(model, python_model_files(model.name, model.dialect, checkpoint.spec))
     else:

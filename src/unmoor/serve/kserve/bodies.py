@@ -10,7 +10,7 @@ import orjson
 
 from unmoor.errors import RequestError
 from unmoor.serve.json_input import parse_object
-from unmoor.serve.parameters import check_tensor_parameters, model_parameters
+from unmoor.serve.kserve.parameters import check_tensor_parameters, model_parameters
 from unmoor.serve.tensors import (
     DTYPES,
     Array,
