@@ -104,7 +104,7 @@ def unpickle(
     """The next pickle in a file whose `read` allocates only what is there. Raises ValueError if it is malformed."""
     unpickler = _Unpickler(file, functions or {})
     if persistent_load:
-        unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
     try:
         return unpickler.load()
     except (pickle.UnpicklingError, struct.error, AssertionError, EOFError, LookupError, MemoryError) as error:
