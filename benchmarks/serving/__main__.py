@@ -21,7 +21,7 @@ from benchmarks.serving.engines import ENGINES, ENGINES_BY_ISA, Engine, Unmoor
 from benchmarks.serving.load import summarize
 from benchmarks.serving.models import SHORT_NAMES, WEIGHT_BITS, Model
 from benchmarks.serving.results import Limits, Measurement, Record, make_rows
-from benchmarks.serving.workloads import DEFAULT_WORKLOADS, WORKLOADS, Prompter, Workload
+from benchmarks.serving.workloads import DEFAULT_WORKLOADS, TEXT_TOKENS, WORKLOADS, Prompter, Workload
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         hint = f"{meaning} (default: {' '.join(default)})"
         parser.add_argument(flag, nargs="+", default=default, choices=choices, metavar="NAME", help=hint)
 
-    parser.add_argument("--text", type=Path, required=True, help="90,000 tokens of prose, such as WikiText-2")
+    parser.add_argument("--text", type=Path, required=True, help=f"{TEXT_TOKENS:,} tokens of prose, such as WikiText-2")
     add_list("--models", ["135M", "360M"], f"{', '.join(SHORT_NAMES)} or a Hugging Face id")
     add_list("--widths", list(WEIGHT_BITS), "weight widths", WEIGHT_BITS)
     add_list("--workloads", DEFAULT_WORKLOADS, "see below", WORKLOADS)

@@ -15,6 +15,7 @@ from benchmarks.serving.models import Model
 
 # More than any workload reads, so that each has a stretch of the text to itself.
 STRETCH_TOKENS = 10_000
+TEXT_TOKENS = 85_000  # the last workload reads less than half of its stretch
 
 
 class Prompter:
@@ -23,8 +24,8 @@ class Prompter:
     def __init__(self, model: Model, text: str) -> None:
         self._tokenizer = Tokenizer.from_file(str(model.folder / "tokenizer.json"))
         self._text = self._encode(text)
-        if len(self._text) < (needed := STRETCH_TOKENS * len(WORKLOADS)):
-            raise SystemExit(f"The text has {len(self._text):,} tokens; give one with at least {needed:,}.")
+        if len(self._text) < TEXT_TOKENS:
+            raise SystemExit(f"The text has {len(self._text):,} tokens; give one with at least {TEXT_TOKENS:,}.")
         self._template = json.loads((model.folder / "tokenizer_config.json").read_bytes()).get("chat_template")
         self._context = model.shape.context
         self._unread: Iterator[int] = cycle(self._text)

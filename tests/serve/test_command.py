@@ -99,3 +99,29 @@ def test_a_port_in_use_is_one_message():
 def test_a_missing_checkpoint_is_one_message(tmp_path):
     assert "absent.nemo" in (lines := failure(str(tmp_path / "absent.nemo"), *ANY_PORTS))[-1]
     assert lines[:-1] == ["Loading absent"]
+
+
+STUCK_DOWNLOAD = """
+import concurrent.futures, signal, threading, unmoor
+from unmoor.cli.main import main
+
+def load(*_, **__):
+    waiting = concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait)
+    print("downloading", flush=True)
+    waiting.result()
+
+unmoor.load = load
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
+
+
+def test_ctrl_c_does_not_wait_for_a_download():
+    command = [sys.executable, "-c", STUCK_DOWNLOAD, "serve", "model", *ANY_PORTS]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unmoor.checkpoint.containers.arrays import StripedTensor
 from unmoor.errors import UnmoorError
 from unmoor.model.graph import Attention, Embed, Graph, Linear, Mixture, Norm, Op
 from unmoor.model.quantization import Quantized
@@ -116,6 +117,9 @@ def _own_rows(role: str, spec: Spec, local: Spec, share: Share) -> range | None:
 
 
 def _rows(tensor: Tensor, rows: range) -> Tensor:
+    if isinstance(tensor, StripedTensor) and len(tensor.shape) == 2 and rows.start < tensor.shape[0]:
+        tensor, rows = tensor.window(rows, range(tensor.shape[1])), range(len(rows))
+
     def cut(array: NDArray[Any]) -> NDArray[Any]:
         """Rows past the vocabulary's end are zeros."""
         held = array[rows.start : rows.stop]
@@ -133,6 +137,8 @@ def _columns(tensor: Tensor, start: int, width: int) -> Tensor:
         return array[..., start : start + width]
 
     shape = (*tensor.shape[:-1], width)
+    if isinstance(tensor, StripedTensor) and len(shape) == 2:
+        return tensor.window(range(shape[0]), range(start, start + width))
     if not isinstance(tensor, QuantizedTensor):
         return Tensor(shape, tensor.dtype, lambda: cut(tensor.read()))
     # A group that straddles two ranks becomes several smaller ones with the same scale.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from unmoor.checkpoint.catalog import CATALOG
 from unmoor.checkpoint.huggingface.reading import open_huggingface
-from unmoor.checkpoint.quantized.reading import ADAPTER_REFUSAL
+from unmoor.checkpoint.quantized.reading import ADAPTER_REFUSAL, with_shared_inputs
 from unmoor.checkpoint.record import Checkpoint, Supplied
 from unmoor.checkpoint.sources import is_local, locate, open_tokenizer
 from unmoor.errors import CheckpointError
@@ -28,7 +28,7 @@ def open_source(
     if heads is not None and heads != checkpoint.spec.heads:
         raise CheckpointError(f"--heads is {heads}, but {source} records {checkpoint.spec.heads}. Leave the flag out.")
     check_weights(checkpoint.spec, checkpoint.weights)
-    return checkpoint
+    return with_shared_inputs(checkpoint)
 
 
 def _open_path(path: Path, supplied: Supplied, adapter: Path | None) -> Checkpoint:

@@ -4,6 +4,7 @@ import inspect
 import json
 import types
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import InitVar
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -35,7 +36,8 @@ def _parameters(function: Callable[..., Any]) -> Iterator[tuple[inspect.Paramete
     hints = get_type_hints(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind is not parameter.VAR_KEYWORD:
-            kinds = get_args(hints[name]) if isinstance(hints[name], types.UnionType) else (hints[name],)
+            hint = hints[name].type if isinstance(hints[name], InitVar) else hints[name]
+            kinds = get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
             yield parameter, kinds, None if kinds[0] in _PLAIN or get_origin(kinds[0]) else kinds[0]
 
 

@@ -30,7 +30,7 @@ def inspect(
     """Tell what a checkpoint is and how much memory it needs, without loading its weights."""
     from unmoor.checkpoint.summary import describe, summarize
 
-    checkpoint = open_checkpoint(source, tokenizer, adapter, heads)
+    checkpoint = open_checkpoint(source, tokenizer, adapter, heads, exact_merge=False, fetch_tokenizer=False)
     if as_json:
         print(json.dumps(summarize(checkpoint), indent=2))
     else:

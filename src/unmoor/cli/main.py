@@ -2,15 +2,18 @@
 
 import io
 import logging
+import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 import unmoor
-from unmoor.cli import checkpoints, deploy, generate, quantize, serve, triton
+from unmoor.cli import checkpoints, deploy, generate, ptq, quantize, serve, triton
 from unmoor.errors import UnmoorError
+from unmoor.serve import LOADER_THREAD
 
 app = typer.Typer(help=unmoor.__doc__, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
 app.add_typer(checkpoints.app)
@@ -26,6 +29,7 @@ app.command()(deploy.query)
 
 llm = typer.Typer(help="NeMo's `nemo llm` commands.", no_args_is_help=True)
 llm.command("generate")(generate.llm_generate)
+llm.command("ptq")(ptq.llm_ptq)
 app.add_typer(llm, name="llm")
 
 
@@ -58,4 +62,16 @@ def main() -> None:
         typer.main.get_command(app).main(prog_name="unmoor")
     except (UnmoorError, OSError, MemoryError) as error:
         logging.getLogger(__name__).debug("The error came from here:", exc_info=True)
-        sys.exit(f"Error: {str(error) or 'Out of memory.'}")
+        _exit(f"Error: {str(error) or 'Out of memory.'}")
+    except SystemExit as ending:
+        _exit(ending.code)
+
+
+def _exit(status: int | str | None) -> None:
+    """A server may be stopped while it loads a model, and Python would wait for that download's thread pool."""
+    if not any(thread.name == LOADER_THREAD for thread in threading.enumerate()):
+        sys.exit(status)
+    if isinstance(status, str):
+        print(status, file=sys.stderr)
+    sys.stdout.flush()
+    os._exit(1 if isinstance(status, str) else status or 0)

@@ -62,11 +62,11 @@ def quantize(
     from unmoor.quantize.settings import Recipe
 
     given = {name: value for name, value in dataclasses.asdict(flags).items() if value is not None}
-    recipe = Recipe(**given | ({"algorithm": None} if flags.algorithm == "none" else {}))
+    given["algorithm"] = None if flags.algorithm == "none" else flags.algorithm
     report = pipeline.quantize(
         source,
         out,
-        recipe,
+        Recipe(**given),
         format=format,
         tensor_parallel=tensor_parallel,
         pipeline_parallel=pipeline_parallel,

@@ -7,11 +7,13 @@ from unmoor.lazy import import_name
 _HOMES = {
     "CommonInferenceParams": "inference",
     "DeployPyTriton": "deploy",
+    "ExportConfig": "quantization",
     "ITritonDeployable": "deployable",
     "InferenceRequest": "inference",
     "MegatronLLMDeployable": "deployable",
     "NemoQueryLLM": "query",
     "NemoQueryLLMPyTorch": "query",
+    "QuantizationConfig": "quantization",
     "SamplingParams": "inference",
     "Status": "inference",
     "Tensor": "deployable",

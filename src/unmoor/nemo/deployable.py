@@ -148,7 +148,7 @@ def _load(
     if params_dtype is not None:
         options["dtype"] = dtype_of(params_dtype)
     if inference_max_seq_length is not None:  # a ceiling, which NeMo's scripts often set above the model's own
-        supplied = {name: options.get(name) for name in ("tokenizer", "heads")}
+        supplied: dict[str, Any] = {name: options.get(name) for name in ("tokenizer", "heads")}
         longest = options.get("max_context") or open_checkpoint(source, **supplied).spec.context_length
         options["max_context"] = min(inference_max_seq_length, longest)
     return load(source, **options)

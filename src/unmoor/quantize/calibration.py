@@ -100,7 +100,8 @@ class Inputs:
         both = first + second
         agreement = 4 * torch.linalg.vecdot(first, second) / torch.linalg.vecdot(both, both).clamp(min=1e-30)
         both *= TRUST * agreement.clamp(min=0)[:, None]
-        return torch.linalg.solve_triangular(factor.T, both, upper=False)[order.argsort()].T
+        change: Tensor = torch.linalg.solve_triangular(factor.T, both, upper=False)
+        return change[order.argsort()].T
 
 
 class BlockQuantizer:

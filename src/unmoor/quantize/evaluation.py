@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ class Report:
     original: Measures | None = None
 
     def table(self) -> str:
-        rows = {
+        rows: dict[str, tuple[str, Callable[[float], str]]] = {
             "perplexity": ("Perplexity", "{:.3f}".format),
             "kl_divergence": ("KL divergence", "{:.4f}".format),
             "top1_agreement": ("Top-1 agreement", "{:.1%}".format),
@@ -106,9 +106,13 @@ def evaluate(
     whole_number("samples", samples, 1)
     whole_number("length", length, 2)
     passage = read_text(Path(text))[: _MOST_CHARACTERS * samples * length]
-    shared = {key: loading[key] for key in ("tokenizer", "device", "threads") if key in loading}
-    runs = [(against, shared)] * (against is not None) + [(source, loading)]
-    checkpoints = [open_checkpoint(name, *map(own.get, ("tokenizer", "adapter", "heads"))) for name, own in runs]
+    shared: dict[str, Any] = {
+        key: loading[key] for key in ("tokenizer", "heads", "device", "threads") if key in loading
+    }
+    runs = [(source, loading)] if against is None else [(against, shared), (source, loading)]
+    checkpoints = [
+        open_checkpoint(name, own.get("tokenizer"), own.get("adapter"), own.get("heads")) for name, own in runs
+    ]
     for checkpoint in checkpoints:
         require_decoder(checkpoint, "evaluated")
     length = min(length, *(checkpoint.spec.context_length for checkpoint in checkpoints))
@@ -152,7 +156,7 @@ def sized(measures: Measures, checkpoint: Checkpoint) -> Measures:
     return replace(measures, weight_bytes=round(total / 8), bits_per_weight=in_blocks / count)
 
 
-def timed(measures: Measures, model: Model, sample: Iterable[int]) -> Measures:
+def timed(measures: Measures, model: Model, sample: Sequence[int]) -> Measures:
     """The best of two tries, since the first also warms the model up."""
     new = min(TIMED_TOKENS, model.context_length // 2)
     prompt = list(sample)[: model.context_length - new]
@@ -169,7 +173,7 @@ def timed(measures: Measures, model: Model, sample: Iterable[int]) -> Measures:
     )
 
 
-def _scored(sample: Any) -> slice:
+def _scored(sample: Sequence[int]) -> slice:
     """The positions whose predictions count. The last has no next token to be judged by."""
     return slice((len(sample) - 1) // 2, len(sample) - 1)
 

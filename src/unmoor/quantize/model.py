@@ -71,10 +71,11 @@ def _starting_point(runner: Runner, job: Job, samples: Samples, workspace: Works
     if "hidden" not in workspace:
         return 0, [Pair(batch, Batch(batch.lengths, dict(batch.values))) for batch in batches]
     done, hidden = workspace.load("hidden")
-    return done, [
-        Pair(*(Batch(batch.lengths, {HIDDEN: state.to(runner.device)}) for state in states))
-        for batch, states in zip(batches, hidden, strict=True)
-    ]
+    pairs = []
+    for batch, states in zip(batches, hidden, strict=True):
+        original, quantized = (Batch(batch.lengths, {HIDDEN: state.to(runner.device)}) for state in states)
+        pairs.append(Pair(original, quantized))
+    return done, pairs
 
 
 def _save_block(result: Result, job: Job, workspace: Workspace, layer: int) -> None:

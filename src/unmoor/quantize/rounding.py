@@ -26,7 +26,7 @@ class Rounded:
     zeros: Tensor
 
     def expand(self) -> Tensor:
-        codes = self.codes.unflatten(1, (self.scales.shape[1], -1))
+        codes = self.codes.reshape(*self.scales.shape, -1)
         return (codes - self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
 
     def rows(self, index: Tensor | slice) -> "Rounded":

@@ -26,7 +26,7 @@ from unmoor.errors import UnmoorError
 from unmoor.model.graph import build_graph
 from unmoor.quantize.calibration import Job
 from unmoor.quantize.documents import read_documents
-from unmoor.quantize.evaluation import Report, Scorer, sized, timed
+from unmoor.quantize.evaluation import Measures, Report, Scorer, sized, timed
 from unmoor.quantize.model import Changes, planned_changes, quantize_graph
 from unmoor.quantize.runner import Runner
 from unmoor.quantize.samples import Samples, cut_samples, write_samples
@@ -106,7 +106,7 @@ class Run:
     def _evaluate(self, samples: Samples, folder: Path) -> Report:
         """Judges the files as they were written, one block at a time. Only the timing needs a whole model."""
         written, scorer = open_checkpoint(self.out), Scorer(samples, folder)
-        results = []
+        results: list[Measures] = []
         for checkpoint in (self.checkpoint, written):
             runner = Runner(build_graph(checkpoint.spec, checkpoint.weights), self.device, torch.float32)
             results.append(sized(scorer.score(runner.logits(samples), is_original=not results), checkpoint))

@@ -41,7 +41,7 @@ def measure_sensitivity(runner: Runner, batches: list[Batch], workspace: Workspa
 def _head_gradients(runner: Runner, batches: list[Batch], seed: int) -> list[Tensor]:
     random = torch.Generator().manual_seed(seed)
     return [
-        torch.cat([_gradient(runner, rows, random) for rows in batch.values.pop(HIDDEN).split(HEAD_ROWS)])
+        torch.cat([_gradient(runner, rows, random) for rows in torch.split(batch.values.pop(HIDDEN), HEAD_ROWS)])
         for batch in batches
     ]
 

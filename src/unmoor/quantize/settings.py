@@ -26,6 +26,7 @@ ALGORITHMS = {
     "int4_awq": Algorithm("int4", "group", smoothing="awq"),
     "w4a8_awq": Algorithm("int4", "group", "fp8", smoothing="awq"),
 }
+_TAKERS = {"bits": ("int4",), "group": ("int4", "int4_awq", "w4a8_awq"), "smoothing_alpha": ("int8_sq",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,10 @@ class Recipe:
         real_number("bits", self.bits, 4, 16)
         real_number("smoothing_alpha", self.smoothing_alpha, 0, 1)
         real_number("input_floor", self.input_floor, 0, 1)
-        if self.algorithm != "int4" and self.bits != Recipe.bits:
-            raise UnmoorError(f"Only int4 takes a budget of bits; {self.algorithm or 'none'} has a fixed size.")
+        for name, takers in _TAKERS.items():
+            if self.algorithm not in takers and getattr(self, name) != getattr(Recipe, name):
+                raise UnmoorError(
+                    f"Only {', '.join(takers)} can take {name}. Leave it out for {self.algorithm or 'none'}."
+                )
         if self.algorithm is None and self.kv_cache:
             raise UnmoorError("Scales for the KV cache need calibration. Choose an algorithm other than none.")

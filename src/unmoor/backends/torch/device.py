@@ -1,6 +1,7 @@
 """All that differs between a CPU and a GPU. The rest of the back end is the same code on both."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from unmoor.backends.cpu.machine import free_memory
 from unmoor.backends.torch.arrays import from_numpy
 from unmoor.backends.torch.plain import Kernels
+
+_capturing = threading.Lock()  # a process may capture one graph at a time, and free no memory meanwhile
 
 
 class Device:
@@ -85,12 +88,16 @@ class Gpu(Device):
             work()
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as another model's engine or NCCL's watchdog, may use CUDA meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._recording_stream, capture_error_mode="thread_local"):
+        with _capturing, torch.cuda.graph(graph, self._pool, self._recording_stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
     def release(self) -> None:
-        torch.cuda.empty_cache()
+        if _capturing.acquire(blocking=False):  # a capture starts by doing the same
+            try:
+                torch.cuda.empty_cache()
+            finally:
+                _capturing.release()
 
 
 def open_device(name: str) -> Device:

@@ -18,6 +18,7 @@ class StripedTensor(Tensor):
     """A tensor that can give its rows a few at a time, without ever being put together."""
 
     strips: Callable[[], Iterator[NDArray[Any]]]
+    window: Callable[[range, range], Tensor]  # some rows and columns of a matrix, read from only their tiles
 
 
 def strips(tensor: Tensor) -> Iterator[NDArray[Any]]:

@@ -65,7 +65,19 @@ class Mosaic:
                 for start in range(0, len(rows), step):
                     yield self._gather([rows[start : start + step]], read_tile)
 
-        return StripedTensor(shape, self.dtype, read, strips)
+        def window(rows: range, columns: range) -> Tensor:
+            starts = accumulate(map(len, wanted), initial=0)
+            kept = [run[max(0, rows.start - s) : max(0, rows.stop - s)] for run, s in zip(wanted, starts, strict=False)]
+            return self._columns(columns).rows(kept)
+
+        return StripedTensor(shape, self.dtype, read, strips, window)
+
+    def _columns(self, columns: range) -> "Mosaic":
+        tiles = []
+        for (top, left), tensor in self.tiles:
+            if held := range(max(0, columns.start - left), min(tensor.shape[1], columns.stop - left)):
+                tiles.append(Tile((top, left + held.start - columns.start), _narrow(tensor, held)))
+        return Mosaic(self.name, (self.shape[0], len(columns)), self.dtype, tiles)
 
     def _tile_reader(self) -> Callable[[int], NDArray[Any]]:
         self._check_cover()
@@ -110,6 +122,10 @@ def check_tiles(mosaic: Mosaic) -> Mosaic:
 
 def _index(tensor: Tensor, index: int) -> Tensor:
     return Tensor(tensor.shape[1:], tensor.dtype, lambda: tensor.read()[index])
+
+
+def _narrow(tensor: Tensor, columns: range) -> Tensor:
+    return Tensor((tensor.shape[0], len(columns)), tensor.dtype, lambda: tensor.read()[:, columns.start : columns.stop])
 
 
 def _moves(ranges: Sequence[range], start: int, stop: int) -> list[tuple[slice, slice]]:

@@ -69,7 +69,8 @@ def save_safetensors(path: Path, tensors: Weights, count: Callable[[int], None])
     def write(name: str) -> None:
         with path.open("r+b") as file:
             file.seek(8 + len(header) + entries[name]["data_offsets"][0])
-            for rows in strips(tensors[name]):
+            tensor = tensors[name]
+            for rows in strips(tensor) if tensor.shape else [tensor.read().reshape(1)]:
                 count(file.write(rows.view(np.uint8).data))
 
     # One thread maps and reorders its tensor while the other writes.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unmoor.checkpoint.huggingface.family import Fields
+from unmoor.checkpoint.huggingface.family import Family, Fields
 from unmoor.checkpoint.huggingface.layout import stored_name
 from unmoor.checkpoint.huggingface.matching import Match
 from unmoor.checkpoint.quantized.packing import pack_words
@@ -43,7 +43,7 @@ def encode_compressed(match: Match, tensors: Weights, linears: list[str]) -> tup
     for module in linears:
         if isinstance(matrix := tensors.get(f"{module}.weight"), QuantizedTensor):
             del stored[f"{module}.weight"]
-            group, parts = _encode(matrix, dtype)
+            group, parts = _encode(matrix, dtype, _format(matrix.scheme, module, match.family))
             stored |= {f"{module}.{key}": part for key, part in parts.items()}
             members[json.dumps(group)].append(module)
     for layer, scales in enumerate(match.spec.cache_scales):
@@ -63,14 +63,14 @@ def encode_compressed(match: Match, tensors: Weights, linears: list[str]) -> tup
     return stored, config
 
 
-def _encode(matrix: QuantizedTensor, dtype: np.dtype[Any]) -> tuple[Fields, dict[str, Tensor]]:
+def _encode(matrix: QuantizedTensor, dtype: np.dtype[Any], layout: str) -> tuple[Fields, dict[str, Tensor]]:
     scheme, (rows, columns), read = matrix.scheme, matrix.shape, matrix.read_stored
     sample, inputs = read(), scheme.inputs
     one_scale = scheme.element == "fp8" and inputs and inputs.scale and sample.scales.min() == sample.scales.max()
     strategy = "group" if scheme.group else "tensor" if one_scale else "channel"
     scale_shape = (1,) if strategy == "tensor" else sample.scales.shape
     scale_type = dtype if (sample.scales.astype(dtype) == sample.scales).all() else np.dtype(np.float32)
-    scale_rows, bits, layout = scale_shape[0], ELEMENTS[scheme.element][0], _format(scheme)
+    scale_rows, bits = scale_shape[0], ELEMENTS[scheme.element][0]
 
     def read_zeros() -> Any:
         return read().zeros
@@ -99,9 +99,13 @@ def _encode(matrix: QuantizedTensor, dtype: np.dtype[Any]) -> tuple[Fields, dict
     return {"format": layout, "weights": weights, "input_activations": activations}, parts
 
 
-def _format(scheme: Scheme) -> str:
+def _format(scheme: Scheme, module: str, family: Family) -> str:
     if scheme.element == "fp8":
         return "float-quantized"
+    if ".experts." in module:  # transformers takes their integers only packed
+        return "pack-quantized"
+    if family.model_type == "falcon":  # and fails on this family's layers unless they have a `weight`
+        return "int-quantized"
     return "int-quantized" if scheme.inputs and scheme.inputs.element == "int8" else "pack-quantized"
 
 

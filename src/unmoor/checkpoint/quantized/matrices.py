@@ -9,9 +9,19 @@ from numpy.typing import NDArray
 
 from unmoor.errors import CheckpointError
 from unmoor.model.quantization import Quantized
-from unmoor.model.weights import QuantizedTensor, Tensor
+from unmoor.model.weights import QuantizedTensor, Tensor, Weights
 
 Array = NDArray[Any]
+
+
+def fused_layers(weights: Weights) -> list[list[str]]:
+    """The layers that share an input, for each input that some quantized layer takes."""
+    found = []
+    for name in (name.removesuffix(".weight") for name, t in weights.items() if isinstance(t, QuantizedTensor)):
+        role = name.rpartition(".")[2]
+        roles = next((roles for roles in (("q", "k", "v"), ("gate", "up")) if role in roles), (role,))
+        found.append(tuple(name.removesuffix(role) + each for each in roles))
+    return [[layer for layer in layers if f"{layer}.weight" in weights] for layers in dict.fromkeys(found)]
 
 
 def take_rows(tensor: Tensor, rows: NDArray[np.intp] | range) -> Tensor:

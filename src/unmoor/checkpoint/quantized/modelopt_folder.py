@@ -1,7 +1,5 @@
 """Model Optimizer's Hugging Face layout: the usual folder, with `hf_quant_config.json`."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from unmoor.checkpoint.huggingface.config import Config
@@ -9,24 +7,19 @@ from unmoor.checkpoint.huggingface.family import Fields
 from unmoor.checkpoint.huggingface.layout import stored_name
 from unmoor.checkpoint.huggingface.matching import Match
 from unmoor.checkpoint.quantized import modelopt
+from unmoor.checkpoint.quantized.matrices import fused_layers
 from unmoor.checkpoint.quantized.provenance import producer
 from unmoor.checkpoint.quantized.stored import Module, scalar
 from unmoor.model.weights import QuantizedTensor, Tensor, Weights
 
 QUANT_CONFIG = "hf_quant_config.json"
-_FUSED_WITH = {"k": "q", "v": "q", "gate": "up"}
 _STATIC_FP8 = {"dynamic": False, "num_bits": 8, "type": "float"}
 
 
 def encode_modelopt(match: Match, tensors: Weights) -> dict[str, Tensor]:
     """`tensors` are named as transformers names them."""
     family, spec, stored = match.family, match.spec, dict(tensors)
-    fused = defaultdict(list)
-    for name, tensor in match.weights.items():
-        if isinstance(tensor, QuantizedTensor):
-            parent, _, role = name.removesuffix(".weight").rpartition(".")
-            fused[parent, _FUSED_WITH.get(role, role)].append(name.removesuffix(".weight"))
-    for layers in fused.values():
+    for layers in fused_layers(match.weights):
         siblings = [match.weights[f"{layer}.weight"] for layer in layers]
         for layer in layers:
             module = stored_name(family, spec, layer)

@@ -10,7 +10,7 @@ import numpy as np
 
 from unmoor.checkpoint.huggingface.families import FAMILIES
 from unmoor.checkpoint.huggingface.family import Fields
-from unmoor.checkpoint.huggingface.layout import TABLES, stored_name
+from unmoor.checkpoint.huggingface.layout import TABLES, idle_shapes, stored_name
 from unmoor.checkpoint.huggingface.matching import Match, find_match
 from unmoor.checkpoint.huggingface.writing import Contents, model_files, stored_tensors, text_files, write_folder
 from unmoor.checkpoint.quantized import modelopt
@@ -89,11 +89,14 @@ def _encoded(match: Match, tensors: Weights, quantization: Fields, contents: Con
     settings: Fields = {"torch_dtype": match.weights["tokens.weight"].dtype.name}
     matrices = (name for name, shape in weight_shapes(match.spec).items() if len(shape) == 2 and name not in TABLES)
     linears = list(dict.fromkeys(stored_name(match.family, match.spec, name) for name in matrices))
+    linears += [name.removesuffix(".weight") for name in idle_shapes(match.family, match.spec)]
     plain = [name for name in linears if not isinstance(tensors.get(f"{name}.weight"), QuantizedTensor)]
     if plain == linears and not match.spec.cache_scales:
         return tensors, settings
     if quantization:
         contents[QUANT_CONFIG], settings["quantization_config"] = modelopt_documents(quantization, plain)
         return encode_modelopt(match, tensors), settings
+    if match.spec.cache_scales:  # compressed-tensors reads this key even of a family that does not have it
+        settings["num_key_value_heads"] = match.spec.kv_heads
     tensors, settings["quantization_config"] = encode_compressed(match, tensors, linears)
     return tensors, settings

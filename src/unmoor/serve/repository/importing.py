@@ -1,6 +1,7 @@
 """Checks a checkpoint, and enters it in a repository. The checkpoint stays where it is."""
 
 from dataclasses import replace
+from typing import Any
 
 from unmoor.backends.devices import place
 from unmoor.checkpoint import open_checkpoint
@@ -16,7 +17,9 @@ def import_model(repository: Repository, model: StoredModel, for_triton: bool = 
     """Downloads what is remote, but reads no weights. `for_triton` adds what Triton's Python backend needs."""
     repository.check_new_name(model.name)
     place(**{key: model.options[key] for key in _PLACING if key in model.options})
-    anchored = {name: _anchored(model.options[name]) for name in SOURCE_OPTIONS if name in model.options}
+    anchored: dict[str, Any] = {
+        name: _anchored(model.options[name]) for name in SOURCE_OPTIONS if name in model.options
+    }
     model = replace(model, source=_anchored(model.source), options={**model.options, **anchored})
     checkpoint = open_checkpoint(model.source, heads=model.options.get("heads"), **anchored)
     checkpoint.load_tokenizer()

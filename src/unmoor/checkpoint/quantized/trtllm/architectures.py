@@ -158,6 +158,14 @@ QWEN3 = replace(
     options=(*_COMMON, _qwen("qwen3")),
 )
 
+QWEN3_MOE = replace(
+    QWEN3,
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    keys={**LLAMA.keys, "ffn_size": "moe_intermediate_size"},
+    options=(*LLAMA.options, _qwen("qwen3_moe")),
+)
+
 GEMMA = replace(
     LLAMA,
     model_type="gemma",
@@ -177,6 +185,6 @@ GPT = replace(
     biases={"bias": ATTENTION + MLP},
 )
 
-ARCHITECTURES = {family.architecture: family for family in (LLAMA, QWEN2, QWEN3, GEMMA, GPT)}
+ARCHITECTURES = {family.architecture: family for family in (LLAMA, QWEN2, QWEN3, QWEN3_MOE, GEMMA, GPT)}
 # Model Optimizer keeps the name that transformers has for a model.
 OTHER_NAMES = {"MistralForCausalLM": LLAMA, "MixtralForCausalLM": LLAMA, "NemotronForCausalLM": GPT}
