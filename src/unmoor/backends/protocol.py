@@ -23,6 +23,12 @@ class BackendOptions:
     memory_share: float = 1.0  # of that default room, where several models share a machine
     kv_cache: Literal["fp8"] | None = None  # None is as precise as the weights, unless the checkpoint says FP8
 
+    def element_for(self, layer: str) -> Literal["int8", "int4"] | None:
+        """What `quantize` makes of a layer. Routers are left, and the head keeps 8 bits: errors there cost the most."""
+        if self.quantize is None or layer.endswith("router"):
+            return None
+        return "int8" if layer.startswith("head") else self.quantize
+
 
 @dataclass(slots=True)
 class Span:

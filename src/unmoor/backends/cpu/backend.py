@@ -1,6 +1,5 @@
 """Runs a graph on this machine's cores. A step is one call into the kernels."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from unmoor.backends.cpu.program import SCRATCH_FLOATS, Program, shared_pool
 from unmoor.backends.cpu.sampler import Sampler
 from unmoor.backends.cpu.target import FLOAT8, FLOAT32, Format, Target, padded
 from unmoor.backends.protocol import IDLE_TOKENS, BackendOptions, Span
+from unmoor.backends.sizing import Sizing
 from unmoor.errors import UnmoorError
 from unmoor.model.graph import HIDDEN, LOGITS, Graph
 from unmoor.model.weights import QuantizedTensor
@@ -95,17 +95,12 @@ class CpuBackend:
     def _count_blocks(self, graph: Graph, options: BackendOptions, target: Target, cache_format: Format) -> int:
         spec, free = graph.spec, free_memory()
         weights, per_token = _packed_bytes(graph, options, target), token_bytes(spec, target, cache_format)
-        if weights > free:
-            remedy = "Free some memory" if options.quantize == "int4" else "Try --quantize int8 or int4"
-            raise UnmoorError(f"The weights need {weights / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}.")
+        sizing = Sizing(options, _CACHE_SHARE, "Free some memory")
+        sizing.check_weights(weights, free)
         if not spec.causal:
             return self.max_step_tokens  # enough for a step of the shortest sequences
-        if options.cache_tokens is None:
-            affordable = int(_CACHE_SHARE * options.memory_share * (free - weights)) // per_token
-            return max(1, min(affordable, _STEP_OUTPUTS * padded(spec.context_length)) // self.block_size)
-        if not 0 < options.cache_tokens <= (most := (free - weights) // per_token):
-            raise UnmoorError(f"cache_tokens must be from 1 to {most}, which fills the free memory.")
-        return math.ceil(options.cache_tokens / self.block_size)
+        useful_tokens = _STEP_OUTPUTS * padded(spec.context_length)
+        return sizing.count_blocks(free - weights, per_token, self.block_size, useful_tokens)
 
 
 def _cache_format(graph: Graph, options: BackendOptions, target: Target) -> Format:

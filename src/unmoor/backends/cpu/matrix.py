@@ -29,13 +29,12 @@ def float_format(target: Target, options: BackendOptions, stored: str) -> Format
 
 
 def matrix_format(target: Target, options: BackendOptions, weights: Weights, names: Sequence[str]) -> Format:
-    """Routers are never rounded, nor what is rounded already, and the head keeps 8 bits: errors there cost the most."""
     tensors = [weights[f"{name}.weight"] for name in names]
     if any(isinstance(tensor, QuantizedTensor) for tensor in tensors):
         if options.dtype != "float32" and (form := stored_format(tensors)):
             return form
-    elif options.quantize and not names[0].endswith("router"):
-        return INT4 if options.quantize == "int4" and not names[0].startswith("head") else INT8
+    elif element := options.element_for(names[0]):
+        return INT4 if element == "int4" else INT8
     return float_format(target, options, _common_dtype(tensors))
 
 
