@@ -17,6 +17,7 @@ from unmoor.backends.cpu.target import FLOAT8, FLOAT32, Format, Target, padded
 from unmoor.backends.protocol import IDLE_TOKENS, BackendOptions, Span
 from unmoor.backends.sizing import Sizing
 from unmoor.errors import UnmoorError
+from unmoor.model.compact_head import with_compact_head
 from unmoor.model.graph import HIDDEN, LOGITS, Graph
 from unmoor.model.weights import QuantizedTensor
 
@@ -33,6 +34,8 @@ class CpuBackend:
         if not 0 < threads <= _MOST_THREADS:
             raise UnmoorError(f"threads must be from 1 to {_MOST_THREADS}, not {threads}.")
         _check_sizes(graph, target)
+        if options.dtype != "float32" and not options.quantize:
+            graph = with_compact_head(graph)
         cache_format = _cache_format(graph, options, target)
         self.spec, self.block_size = spec, target.panel
         self.max_step_tokens = _STEP_TOKENS if spec.causal else max(_STEP_TOKENS, spec.context_length)
