@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import httpx2
 
@@ -22,11 +23,15 @@ def free_ports(count: int) -> list[int]:
 
 @contextmanager
 def server(
-    command: Sequence[object], port: int, ready_path: str, environment: Mapping[str, str] | None = None
+    command: Sequence[object],
+    port: int,
+    ready_path: str,
+    environment: Mapping[str, str] | None = None,
+    log: IO[bytes] | None = None,
 ) -> Iterator[int]:
     """Run a server for the length of the block, which starts once it is ready. Gives its process id."""
     arguments = [str(part) for part in command]
-    with tempfile.TemporaryFile() as log:
+    with log or tempfile.TemporaryFile() as log:
         process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
         try:
             if not _becomes_ready(process, f"http://127.0.0.1:{port}{ready_path}"):
