@@ -3,6 +3,7 @@ import os
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("fuzz", derandomize=False, deadline=None, database=None, max_examples=3000, print_blob=True)
 settings.load_profile("seeded")
 
 

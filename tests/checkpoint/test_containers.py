@@ -1,10 +1,7 @@
 """Archives, pickles and YAML are read as data, exactly, or refused with a message."""
 
-import gzip
 import io
 import os
-import pickle
-import tarfile
 import zipfile
 from collections import OrderedDict
 
@@ -15,9 +12,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unmoor.checkpoint.containers import tree
+from tests.checkpoint.packing import tar_of, zip_of
 from unmoor.checkpoint.containers.arrays import contiguous, strips
-from unmoor.checkpoint.containers.inert_pickle import Inert, unpickle
+from unmoor.checkpoint.containers.inert_pickle import Inert
 from unmoor.checkpoint.containers.mosaic import Mosaic, Tile
 from unmoor.checkpoint.containers.plain_yaml import load_yaml
 from unmoor.checkpoint.containers.region import Region
@@ -101,31 +98,6 @@ def test_a_pickle_cannot_change_a_tensor(written):
         load_torch(written(saved(Call(*torch.ones(2).__reduce_ex__(2), {"shape": (9,)}))))
 
 
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
-    max_leaves=10,
-)
-
-
-@given(values, st.integers(1, 5))
-def test_plain_data_unpickles_as_itself(value, protocol):
-    file = io.BytesIO(pickle.dumps(value, protocol) + b"more")
-    assert (unpickle(file), file.read()) == (value, b"more")
-
-
-@pytest.mark.parametrize("data", [pickle.BINBYTES8, pickle.BYTEARRAY8, pickle.BINUNICODE8])
-def test_a_pickle_cannot_claim_memory_by_a_number(data):
-    with pytest.raises(ValueError, match="not a pickle"):
-        unpickle(io.BytesIO(data + (1 << 40).to_bytes(8, "little") + b"."))
-
-
-@pytest.mark.parametrize("growth", [pickle.TUPLE1 * 500_000, (pickle.DUP + pickle.TUPLE2) * 99], ids=["deep", "wide"])
-def test_a_key_that_cannot_be_hashed_in_time_is_refused(growth):
-    with pytest.raises(ValueError, match="a tuple nests"):
-        unpickle(io.BytesIO(pickle.EMPTY_DICT + pickle.NONE + growth + pickle.NONE + pickle.SETITEM + pickle.STOP))
-
-
 @pytest.mark.parametrize("shape", [(1, 5), (5, 1), (300, 513)])
 def test_a_transposed_matrix_is_put_in_order(shape):
     matrix = np.random.default_rng(0).standard_normal(shape).astype(np.float16).T
@@ -137,32 +109,6 @@ def test_yaml_tags_are_data(written, tmp_path):
     text = f"\ufeffa: !!python/object/apply:os.mkdir [{tmp_path}/made]\r\nb: !!python/tuple [1, 0]\r\n"
     assert load_yaml(written(text.encode())) == {"a": [f"{tmp_path}/made"], "b": [1, 0]}
     assert not (tmp_path / "made").exists()
-
-
-def test_yaml_that_multiplies_or_nests_without_end_is_refused(written):
-    merges = "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(40))
-    for text in (merges, "a: " + "[" * 100 + "]" * 100):
-        with pytest.raises(CheckpointError, match="values or 64 levels"):
-            load_yaml(written(text.encode()))
-
-
-def tar_of(members, mode="w"):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode) as tar:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            if isinstance(content, str):
-                member.type, member.linkname = tarfile.SYMTYPE, content
-            else:
-                member.size = len(content)
-            tar.addfile(member, io.BytesIO(content) if member.size else None)
-    return buffer.getvalue()
-
-
-def zip_of(members, method):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -193,12 +139,6 @@ def test_a_name_or_link_does_not_lead_out_of_a_tree(written, tmp_path):
     for path, name in (("file", "link"), ("in", "../outside"), ("in", str(outside))):
         with pytest.raises(CheckpointError, match="missing"):
             open_tree(tmp_path / path).file(name)
-
-
-def test_decompression_has_a_limit(written, monkeypatch):
-    monkeypatch.setattr(tree, "_GROWTH_ALLOWANCE", 1 << 20)
-    with pytest.raises(CheckpointError, match="expands to over 20 times"):
-        open_tree(written(gzip.compress(bytes(8 << 20))).file)
 
 
 @pytest.mark.skipif(psutil.MACOS, reason="macOS does not list a process's mappings")

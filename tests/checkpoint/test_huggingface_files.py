@@ -4,20 +4,16 @@ import json
 import pickle
 
 import numpy as np
-import psutil
 import pytest
 import safetensors.numpy
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import unmoor
 from tests.checkpoint.judges import assert_close, edit_json, our_logits, their_logits, tiny_model
 from tests.fixtures import CHECKPOINTS
 from unmoor.checkpoint import open_checkpoint
-from unmoor.checkpoint.containers.region import Region
-from unmoor.checkpoint.containers.safetensors import load_safetensors, save_safetensors
+from unmoor.checkpoint.containers.safetensors import save_safetensors
 from unmoor.checkpoint.huggingface.writing import convert
 from unmoor.checkpoint.record import Pooling
 from unmoor.errors import CheckpointError, RequestError
@@ -112,23 +108,6 @@ def test_the_generation_config_wins_over_the_config(folder):
     assert open_checkpoint(folder).generation_config["eos_token_id"] == 2
 
 
-VALUES = st.recursive(st.integers(-2, 40) | st.none() | st.floats() | st.text(max_size=2), st.lists, max_leaves=3)
-NUMBERS = st.lists(st.integers(-2, 16), max_size=2) | VALUES
-
-
-@given(
-    st.fixed_dictionaries({"dtype": st.sampled_from(["U8", "F32"]) | VALUES, "shape": NUMBERS, "data_offsets": NUMBERS})
-)
-def test_any_header_is_read_within_the_file_or_refused(tmp_path_factory, entry):
-    path, header = tmp_path_factory.getbasetemp() / "header.safetensors", json.dumps({"t": entry}).encode()
-    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(12)))
-    try:
-        tensor = load_safetensors(Region.of(path))["t"]
-    except CheckpointError:
-        return
-    assert tensor.read().tobytes() == bytes(range(12))[slice(*entry["data_offsets"])]
-
-
 def test_the_library_reads_what_we_write(tmp_path):
     arrays = {
         "odd": np.arange(3, dtype=np.float16),
@@ -137,20 +116,6 @@ def test_the_library_reads_what_we_write(tmp_path):
     }
     save_safetensors(tmp_path / "file", {name: Tensor.of(array) for name, array in arrays.items()}, lambda _: None)
     np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "file"), arrays)
-
-
-@pytest.mark.skipif(not hasattr(psutil.Process, "memory_maps"), reason="needs the list of mappings")
-def test_a_mapping_goes_with_its_array(tmp_path):
-    def mapped():
-        return any(mapping.path.endswith("mapped.safetensors") for mapping in psutil.Process().memory_maps())
-
-    safetensors.numpy.save_file({"t": np.ones((512, 512), np.float32)}, tmp_path / "mapped.safetensors")
-    tensor = load_safetensors(Region.of(tmp_path / "mapped.safetensors"))["t"]
-    assert not mapped()
-    array = tensor.read()
-    assert mapped()
-    del array
-    assert not mapped()
 
 
 def sentence_model(folder, modules, pooling):

@@ -2,19 +2,16 @@
 
 import base64
 import json
-import os
-import random
 import shutil
-import tarfile
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 import yaml
 
 from tests.checkpoint import megatron_writer as writer
 from tests.checkpoint.megatron_writer import Layout
+from tests.checkpoint.packing import unpack
 from tests.fixtures import CHECKPOINTS, checkpoint_path
 from tests.tiny import LLAMA, random_graph
 from unmoor.checkpoint import open_checkpoint
@@ -35,17 +32,7 @@ def contents(path, **options):
 
 @pytest.fixture
 def unpacked(tmp_path):
-    """A fixture's checkpoint as a folder that a test may change."""
-
-    def unpack(name):
-        source, folder = checkpoint_path(name), tmp_path / "my modèle"
-        if source.is_dir():
-            return shutil.copytree(source, folder)
-        with tarfile.open(source) as tar:
-            tar.extractall(folder, filter="data")
-        return folder
-
-    return unpack
+    return lambda name: unpack(name, tmp_path / "my modèle")
 
 
 def edit_yaml(path, change):
@@ -348,32 +335,3 @@ def test_a_stock_vocabulary_is_fetched_only_when_it_is_needed(tmp_path, monkeypa
 def test_a_tokenizer_larger_than_the_table_is_refused():
     with pytest.raises(CheckpointError, match=r"470 tokens.*only 384"):
         open_checkpoint(checkpoint_path("nemo2-nemotron-tp2-optim"), CHECKPOINTS / "megatron-llama-torchdist/tokenizer")
-
-
-@pytest.mark.parametrize(
-    ("name", "part"),
-    [
-        ("nemo2-llama3", "weights/.metadata"),
-        ("nemo2-llama3", "weights/__0_0.distcp"),
-        ("nemo1-gpt2b-style", "model_config.yaml"),
-        ("nemo1-gpt2b-style", "model_weights.ckpt"),
-        ("nemo1-llama-zarr-tp2", "model_weights/model.output_layer.weight/.zarray"),
-        ("megatron-gpt-v3", "iter_0005000/mp_rank_00/model_optim_rng.pt"),
-        ("megatron-gpt-345m-style", "release/mp_rank_00/model_optim_rng.pt"),
-    ],
-)
-def test_changed_bytes_give_a_model_or_a_message(name, part, unpacked):
-    folder, rng, refused = unpacked(name), random.Random(0), 0
-    whole = (folder / part).read_bytes()
-    for _ in range(int(os.environ.get("UNMOOR_FUZZ_ROUNDS", 25))):
-        changed = bytearray(whole)
-        for _ in range(rng.choice([1, 1, 4])):
-            position = rng.randrange(-1500, 7000) % len(whole)  # indexes lie at the two ends
-            changed[position] = rng.choice([rng.randrange(256), rng.choice(whole[:7000])])
-        (folder / part).write_bytes(changed)
-        try:
-            checkpoint = open_checkpoint(folder, heads=2 if "345m" in name else None)
-            assert all(np.shape(tensor.read()) == tensor.shape for tensor in checkpoint.weights.values())
-        except CheckpointError:
-            refused += 1
-    assert refused

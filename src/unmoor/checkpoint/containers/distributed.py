@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from unmoor.checkpoint.containers.inert_pickle import unpickle
 from unmoor.checkpoint.containers.mosaic import Mosaic, Tile, check_tiles
-from unmoor.checkpoint.containers.region import Region, damaged, parsing
+from unmoor.checkpoint.containers.region import Region, checked_sizes, damaged, parsing
 from unmoor.checkpoint.containers.torch_pickle import load_torch, torch_dtype
 from unmoor.checkpoint.containers.tree import Tree
 from unmoor.errors import CheckpointError
@@ -58,7 +58,7 @@ class Distributed:
     def _metadata(self) -> Any:
         region = self._tree.file(".metadata")
         with parsing(region.name):
-            return unpickle(io.BytesIO(region.view())).state
+            return unpickle(io.BytesIO(region.bytes())).state
 
     @cached_property
     def _places(self) -> dict[tuple[str, tuple[int, ...]], Any]:
@@ -75,14 +75,14 @@ class Distributed:
         dtype = torch_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
         tiles = []
         for chunk in entry["chunks"]:
-            corner, shape = chunk.state["offsets"], chunk.state["sizes"]
+            corner, shape = checked_sizes(chunk.state["offsets"]), checked_sizes(chunk.state["sizes"])
             if all(shape):
                 tiles.append(Tile(corner, _saved_chunk(self._region(self._places[key, corner]), shape, dtype)))
-        return check_tiles(Mosaic(f"{key} in {self._tree.name}", tuple(entry["size"]), dtype, tiles))
+        return check_tiles(Mosaic(f"{key} in {self._tree.name}", checked_sizes(entry["size"]), dtype, tiles))
 
 
 def _saved_chunk(region: Region, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
-    count = math.prod(map(int, shape))
+    count = math.prod(shape)
     if count * dtype.itemsize > region.size:
         raise damaged(region.name, "a chunk is smaller than its shape")
     stored = None
@@ -103,9 +103,9 @@ def _zarr_array(folder: Tree) -> Mosaic:
         if (header.get(key) or plain) != plain:
             raise CheckpointError(f"{folder.name} sets zarr's {key}, which Megatron does not, and Unmoor cannot read.")
     dtype = np.dtype(ml_dtypes.bfloat16 if header["dtype"] == "bfloat16" else str(header["dtype"]))
-    shape, chunk = tuple(header["shape"]), tuple(header["chunks"])
+    shape, chunk = checked_sizes(header["shape"]), checked_sizes(header["chunks"])
     counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
-    if not 0 < math.prod(counts) < len(folder.names()) or min(counts, default=1) < 1:
+    if not 0 < math.prod(counts) < len(folder.names()):
         raise damaged(folder.name, "a chunk file is missing")
 
     def read(region: Region, used: tuple[int, ...]) -> NDArray[Any]:

@@ -6,10 +6,15 @@ Real checkpoints pickle whatever their training script had at hand, so a list of
 import io
 import pickle
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-_MAX_TUPLE_DEPTH, _MAX_NESTED_ITEMS = 32, 100_000
+from unmoor.checkpoint.containers.region import checked_sizes
+
+_MAX_TUPLE_DEPTH = 32
+_ITEMS_PER_BYTE, _ITEM_ALLOWANCE = 4, 1_000_000
+_ITEMS_IN_A_CLASS = 200  # by its memory
+_SIZED = (tuple, list, dict, set, frozenset, str, bytes)
 
 File = io.RawIOBase | io.BytesIO
 
@@ -48,39 +53,37 @@ class _Dict(dict[Any, Any]):
         """A state dict carries version numbers here."""
 
 
-def _hashable(value: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Hashing a tuple visits every tuple in it with no limit, so a few bytes could crash or hang the interpreter."""
-    level, items = [value], 0
-    for _ in range(_MAX_TUPLE_DEPTH):
-        if not (level := [item for parent in level for item in parent if isinstance(item, tuple)]):
-            return value
-        if (items := items + sum(map(len, level))) > _MAX_NESTED_ITEMS:
-            break
-    raise ValueError(f"a tuple nests over {_MAX_TUPLE_DEPTH} levels or {_MAX_NESTED_ITEMS} items")
-
-
-def _checking_tuples(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    def checked(unpickler: Any) -> None:
-        load(unpickler)
-        _hashable(unpickler.stack[-1])
-
-    return checked
-
-
-_CONTAINERS: Mapping[str, Callable[..., Any]] = {
-    "collections.OrderedDict": _Dict,
-    "torch.Size": lambda sizes: _hashable(tuple(sizes)),
-}
-_TUPLE_OPCODES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_CONTAINERS: Mapping[str, Callable[..., Any]] = {"collections.OrderedDict": _Dict, "torch.Size": checked_sizes}
 # The first allocates whatever its length field says, and the others share what they load with the whole process.
 _REFUSED_OPCODES = pickle.BYTEARRAY8 + pickle.EXT1 + pickle.EXT2 + pickle.EXT4
+_TUPLE_OPCODES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_COPYING_OPCODES = pickle.REDUCE + pickle.NEWOBJ + pickle.NEWOBJ_EX + pickle.BUILD + pickle.STACK_GLOBAL
+
+
+def _metered(opcode: int, load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Two bytes recall a value of any size, so a small pickle could have it hashed or copied without end."""
+
+    def make_tuple(unpickler: Any) -> None:
+        load(unpickler)
+        level = unpickler.stack[-1:]
+        for _ in range(_MAX_TUPLE_DEPTH):  # hashing recurses with no limit, and would crash the interpreter
+            unpickler.count(level)
+            if not (level := [item for parent in level for item in parent if isinstance(item, tuple)]):
+                return
+        raise ValueError(f"a tuple nests over {_MAX_TUPLE_DEPTH} levels")
+
+    def copy(unpickler: Any) -> None:
+        unpickler.count(unpickler.stack[-2:])
+        load(unpickler)
+
+    return make_tuple if opcode in _TUPLE_OPCODES else copy if opcode in _COPYING_OPCODES else load
 
 
 class _Unpickler(pickle._Unpickler):
     """The one written in Python. The C one has no hooks, and allocates whatever a length or a memo index says."""
 
     dispatch = {  # noqa: RUF012
-        opcode: _checking_tuples(load) if opcode in _TUPLE_OPCODES else load
+        opcode: _metered(opcode, load)
         for opcode, load in pickle._Unpickler.dispatch.items()
         if opcode not in _REFUSED_OPCODES
     }
@@ -88,12 +91,27 @@ class _Unpickler(pickle._Unpickler):
     def __init__(self, file: File, functions: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__(file, encoding="latin1")
         self._functions = {**_CONTAINERS, **functions}
+        self._file, self._start, self._items = file, file.tell(), 0
+
+    def count(self, values: Iterable[Any]) -> None:
+        self._spend(sum(len(value) for value in values if isinstance(value, _SIZED)))
 
     def find_class(self, module: str, name: str) -> Any:
+        self._spend(_ITEMS_IN_A_CLASS)
         # A pickle can set attributes on whatever it is given, so it gets only objects that nothing else uses.
-        if function := self._functions.get(f"{module}.{name}"):
-            return lambda *args: function(*args)
-        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+        if (function := self._functions.get(f"{module}.{name}")) is None:
+            return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+
+        def call(*args: Any) -> Any:
+            self.count(args)
+            return function(*args)
+
+        return call
+
+    def _spend(self, items: int) -> None:
+        self._items += items
+        if self._items > _ITEM_ALLOWANCE + _ITEMS_PER_BYTE * (self._file.tell() - self._start):
+            raise ValueError(f"it repeats its values to over {_ITEMS_PER_BYTE} items for each of its bytes")
 
 
 def unpickle(

@@ -21,10 +21,8 @@ _Loader.add_multi_constructor("", _Loader.construct_untagged)
 
 
 def load_yaml(region: Region) -> dict[Any, Any]:
-    if region.size > _MAX_BYTES:
-        raise damaged(region.name, f"a config cannot be over {_MAX_BYTES >> 20} MB")
     with parsing(region.name, yaml.YAMLError):
-        text = region.bytes()
+        text = region.bytes(_MAX_BYTES)
         _check_size(text)
         config = yaml.load(text, _Loader)
     if not isinstance(config, dict):

@@ -3,9 +3,10 @@
 import io
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +18,8 @@ from unmoor.errors import CheckpointError
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_SIZES = range(100, 200)
 _SMALLEST_MAPPED = 1 << 16  # a mapping holds a file descriptor, which a bias or a norm is not worth
+_MAX_READ_WHOLE = 256 << 20  # an index, a config or a tokenizer; weights are mapped
+_MAX_AXES, _MAX_AXIS = 16, 1 << 48
 _MALFORMED = (ArithmeticError, AttributeError, EOFError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -34,6 +37,14 @@ def parsing(name: str, *errors: type[Exception]) -> Iterator[None]:
         raise CheckpointError(f"Cannot read {name}: {error.strerror or error}.") from error
     except malformed as error:
         raise damaged(name, f"{type(error).__name__}: {str(error)[:200]}") from error
+
+
+def checked_sizes(values: Iterable[Any]) -> tuple[int, ...]:
+    """A shape, strides or offsets as a file declares them, for use while `parsing`."""
+    sizes = tuple(islice(values, _MAX_AXES + 1))
+    if len(sizes) > _MAX_AXES or not all(type(size) is int and 0 <= size < _MAX_AXIS for size in sizes):
+        raise ValueError(f"a tensor must have at most {_MAX_AXES} axes, with whole sizes from 0 to 2^48")
+    return sizes
 
 
 class OpenFile(Protocol):
@@ -88,7 +99,9 @@ class Region:
     def open(self) -> io.RawIOBase:
         return _Reader(self.view())
 
-    def bytes(self) -> bytes:
+    def bytes(self, limit: int = _MAX_READ_WHOLE) -> bytes:
+        if self.size > limit:
+            raise CheckpointError(f"{self.name} has {self.size:,} bytes; the limit for its kind is {limit >> 20} MiB.")
         return self.view().tobytes()
 
 

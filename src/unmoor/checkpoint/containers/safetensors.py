@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from unmoor.checkpoint.containers.arrays import strips
-from unmoor.checkpoint.containers.region import Region, damaged, parsing
+from unmoor.checkpoint.containers.region import Region, checked_sizes, damaged, parsing
 from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor, Weights
 
@@ -42,9 +42,7 @@ def load_safetensors(region: Region) -> dict[str, Tensor]:
                 continue
             if (dtype := DTYPES.get(entry["dtype"])) is None:
                 raise CheckpointError(f"Tensor {name} has the type {entry['dtype']}, which Unmoor does not read.")
-            shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
-            if len(shape) > 8 or not all(type(size) is int and size >= 0 for size in shape):
-                raise damaged(region.name, f"{name} has no valid shape")
+            shape, (start, end) = checked_sizes(entry["shape"]), entry["data_offsets"]
             if math.prod(shape) * dtype.itemsize != end - start:
                 raise damaged(region.name, f"the shape of {name} does not fit its bytes")
             tensors[name] = Tensor(shape, dtype, partial(data.slice(start, end - start).map, dtype, shape))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unmoor.checkpoint.containers.inert_pickle import File, dotted_name, unpickle
-from unmoor.checkpoint.containers.region import Region, damaged, parsing
+from unmoor.checkpoint.containers.region import Region, checked_sizes, damaged, parsing
 from unmoor.checkpoint.containers.tree import ZIP_MAGIC, open_zip
 from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor
@@ -74,7 +74,7 @@ def _load_zip(region: Region, align: bool) -> Any:
     archive = archive.under(archive.names()[0])
     if "byteorder" in archive and archive.file("byteorder").bytes() != b"little":
         raise CheckpointError(f"{region.name} was saved on a big-endian machine, which Unmoor does not support.")
-    return _load(io.BytesIO(archive.file("data.pkl").view()), lambda key: archive.file(f"data/{key}"), align)[0]
+    return _load(io.BytesIO(archive.file("data.pkl").bytes()), lambda key: archive.file(f"data/{key}"), align)[0]
 
 
 def _load_pre_zip(region: Region, align: bool) -> Any:
@@ -108,7 +108,7 @@ def _load(file: File, locate: Callable[[str], Region], align: bool) -> tuple[Any
     def rebuild(storage: _Storage, offset: int, shape: Any, strides: Any, dtype: np.dtype[Any] | None = None) -> Tensor:
         if type(storage) is not _Storage:
             raise ValueError("a tensor has no storage")
-        dtype, shape, strides = dtype or storage.dtype, tuple(shape), tuple(strides)
+        dtype, shape, strides = dtype or storage.dtype, checked_sizes(shape), checked_sizes(strides)
         extent = _extent(offset, shape, strides, storage.size // dtype.itemsize)
 
         def read() -> NDArray[Any]:
@@ -136,8 +136,7 @@ def _load(file: File, locate: Callable[[str], Region], align: bool) -> tuple[Any
 
 def _extent(offset: int, shape: tuple[int, ...], strides: tuple[int, ...], capacity: int) -> int:
     """How many elements of its storage a view spans."""
-    if len(shape) > 16 or any(type(n) is not int or not 0 <= n < 2**48 for n in (offset, *shape, *strides)):
-        raise ValueError("a tensor's shape is malformed")
+    checked_sizes([offset])
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
     if offset + extent > capacity or math.prod(size or 1 for size in shape) > max(capacity, _MAX_BROADCAST):
         raise ValueError("a tensor reaches outside its storage")

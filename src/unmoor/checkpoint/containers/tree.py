@@ -24,7 +24,9 @@ from unmoor.errors import CheckpointError
 
 ZIP_MAGIC, _GZIP_MAGIC, _TAR_MAGIC = b"PK\x03\x04", b"\x1f\x8b", b"ustar"
 # Weights hardly compress, so an archive that grows more than this is not a checkpoint.
-_MAX_GROWTH, _GROWTH_ALLOWANCE = 20, 256 << 20
+_MAX_GROWTH, _GROWTH_ALLOWANCE = 20, 16 << 20
+_SLOW_GZIP_BYTES = 256 << 20
+_MAX_NAME_LENGTH, _MAX_NAME_PARTS = 4096, 32
 
 
 class Tree(ABC):
@@ -57,7 +59,7 @@ def open_tree(path: Path) -> Tree:
         raise damaged(region.name, "it is neither a tar nor a zip archive")
     with parsing(region.name, tarfile.TarError, zlib.error):
         if region.starts_with(_GZIP_MAGIC):
-            if region.size > _GROWTH_ALLOWANCE:
+            if region.size > _SLOW_GZIP_BYTES:
                 logging.getLogger(__name__).warning("Decompressing %s. It opens at once if you unpack it.", path)
             with gzip.open(path) as stream:
                 region = _Spool(region).add(stream, region.name)
@@ -105,8 +107,10 @@ class _Archive(Tree):
     def of(cls, name: str, files: Mapping[str, Callable[[], Region]]) -> "_Archive":
         folders = defaultdict(set)
         for path in files:
-            if len(path) > 4096:
-                raise damaged(name, "a member's name is over 4096 characters long")
+            if len(path) > _MAX_NAME_LENGTH or path.count("/") >= _MAX_NAME_PARTS:
+                raise damaged(
+                    name, f"a member's name has over {_MAX_NAME_LENGTH} characters or {_MAX_NAME_PARTS} parts"
+                )
             while path:
                 path, _, child = path.rpartition("/")
                 folders[path].add(child)

@@ -14,8 +14,6 @@ from unmoor.model.spec import Activation, Llama3Scaling, Rotary
 
 T = TypeVar("T")
 
-MAX_JSON_BYTES = 100 << 20
-
 # The first name of each function is the one that is written.
 ACTIVATIONS: dict[Activation, tuple[str, ...]] = {
     "gelu": ("gelu", "gelu_python"),
@@ -32,8 +30,6 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 def parse_json(region: Region, kind: type[T]) -> T:
     path = region.name
-    if region.size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file.")
     try:
         value = json.loads(region.bytes())
     except (ValueError, RecursionError) as error:

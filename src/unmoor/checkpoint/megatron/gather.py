@@ -1,5 +1,6 @@
 """From a checkpoint's files to one mosaic for each tensor of each layer."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor
 
 RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d{2,4})(?:_(?:pp_rank_)?(\d{3}))?(?:_(\d{3}))?")
-_MAX_TENSORS = 500_000
+_MAX_PIECES = 1_000_000
 _MAX_NESTING = 8
 
 Tensors = dict[Name, Mosaic]
@@ -24,15 +25,20 @@ T = TypeVar("T")
 
 def gather_distributed(store: Distributed) -> Tensors:
     pairs: list[tuple[Name, Mosaic]] = []
+    pieces = 0
     for key in filter(is_weight, store.names()):
         name, mosaic = parse_name(key), store.tensor(key)
         stacked = [axis for axis in ("layer", "expert") if getattr(name, axis) == STACKED]
         if not 1 <= len(mosaic.shape) - len(stacked) <= 2:
             raise damaged(mosaic.name, f"its shape is {mosaic.shape}")
+        if (
+            pieces := pieces + sum(math.prod(tile.tensor.shape[: len(stacked)]) for tile in mosaic.tiles)
+        ) > _MAX_PIECES:
+            raise CheckpointError(
+                f"With {mosaic.name}, the weights are in over {_MAX_PIECES:,} pieces, which is the limit."
+            )
         parts = [(name, mosaic)]
         for axis in stacked:
-            if len(pairs) + len(parts) * parts[0][1].shape[0] > _MAX_TENSORS:
-                raise damaged(mosaic.name, f"it makes over {_MAX_TENSORS} tensors")
             parts = [
                 (name._replace(layer=i) if axis == "layer" else name._replace(expert=i), part)
                 for name, whole in parts

@@ -1,6 +1,5 @@
 """Reads the config and the index of tensors from each kind of checkpoint."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 from unmoor.checkpoint.containers.distributed import Distributed
 from unmoor.checkpoint.containers.inert_pickle import Inert
 from unmoor.checkpoint.containers.plain_yaml import load_yaml
-from unmoor.checkpoint.containers.region import Region, parsing
+from unmoor.checkpoint.containers.region import Region
 from unmoor.checkpoint.containers.torch_pickle import load_torch
 from unmoor.checkpoint.containers.tree import Tree
+from unmoor.checkpoint.huggingface.config import parse_json
 from unmoor.checkpoint.megatron import dialects, vocabulary
 from unmoor.checkpoint.megatron.gather import RANK_FOLDER, Ranks, Tensors, gather_distributed, model_chunks
 from unmoor.checkpoint.megatron.locate import RANK_FILE, Place
@@ -105,7 +105,7 @@ def _nemo2(tree: Tree) -> Saved:
     options.refuse_unsupported()
     adapter = None
     if "adapter_metadata.json" in weights:
-        base = _json(weights.file("adapter_metadata.json")).text("model_ckpt_path")
+        base = Options(parse_json(weights.file("adapter_metadata.json"), dict)).text("model_ckpt_path")
         adapter = Adapter(model.section("model_transform"), base)
     generation = "artifacts/generation_config.json"
     return _distributed(
@@ -114,7 +114,7 @@ def _nemo2(tree: Tree) -> Saved:
         options,
         vocabulary.from_nemo2(model.section("tokenizer"), context),
         adapter=adapter,
-        generation_config=_json(context.file(generation)) if generation in context else {},
+        generation_config=parse_json(context.file(generation), dict) if generation in context else {},
     )
 
 
@@ -180,8 +180,3 @@ def _args(state: Any) -> Options:
     args = state.get("args") if isinstance(state, dict) else None
     values = args.state if isinstance(args, Inert) else args
     return Options(values if isinstance(values, dict) else {})
-
-
-def _json(region: Region) -> Options:
-    with parsing(region.name):
-        return Options(json.loads(region.bytes()))
