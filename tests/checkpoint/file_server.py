@@ -21,6 +21,7 @@ class FileServer(ThreadingHTTPServer):
         self.cut_after = None  # bytes of a body after which the connection breaks
         self.honours_ranges = True
         self.delay = 0
+        self.stalled = None  # an Event: each file stops half way, and sets it
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def gets(self):
@@ -44,7 +45,12 @@ class Handler(BaseHTTPRequestHandler):
         body = self.do_HEAD()[: self.server.cut_after]
         time.sleep(self.server.delay)
         self.server.sent += len(body)
-        self.wfile.write(body)
+        if self.server.stalled and "/api/" not in self.path:
+            self.wfile.write(body[: len(body) // 2])
+            self.server.stalled.set()
+            self.rfile.read(1)  # until the client has gone
+        else:
+            self.wfile.write(body)
 
     def do_HEAD(self):
         server, path = self.server, unquote(self.path)

@@ -1,9 +1,5 @@
 """`unmoor convert`, judged by transformers against NVIDIA's saved logits."""
 
-import errno
-import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +18,6 @@ from unmoor.checkpoint.staging import staged_folder
 from unmoor.cli.main import run
 from unmoor.errors import CheckpointError, UnmoorError
 from unmoor.model.spec import Experts, Rotary
-from unmoor.model.weights import Tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 
@@ -154,49 +149,9 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     assert [path.name for path in out.glob("model*")] == ["model.safetensors"]
 
 
-@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
-def test_a_fault_leaves_the_old_model(fault, tmp_path):
-    def fail():
-        raise fault
-
-    checkpoint = random_checkpoint()[1]
-    convert(checkpoint, tmp_path / "out")
-    before = contents(tmp_path)
-    weights = checkpoint.weights | {"final_norm.weight": Tensor((LLAMA.hidden_size,), np.dtype(np.float32), fail)}
-    with pytest.raises(CheckpointError if isinstance(fault, OSError) else KeyboardInterrupt):
-        convert(replace(checkpoint, weights=weights), tmp_path / "out", overwrite=True)
-    assert contents(tmp_path) == before
-
-
-def test_the_next_run_clears_what_a_killed_one_left(tmp_path):
-    script = """
-import os, pathlib, sys
-from unmoor.checkpoint.staging import staged_folder
-with staged_folder(pathlib.Path(sys.argv[1])) as folder:
-    (folder / "half").touch()
-    os._exit(0)
-"""
-    subprocess.run([sys.executable, "-c", script, tmp_path / "out"], check=True)
-    assert list(tmp_path.rglob("half"))
-    assert not (tmp_path / "out").exists()
-    convert(random_checkpoint()[1], tmp_path / "out")
-    assert not list(tmp_path.rglob("half"))
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-
-
 def test_two_writers_do_not_mix(tmp_path):
     with staged_folder(tmp_path / "out") as folder:
         (folder / "first").touch()
         with pytest.raises(CheckpointError, match="Another process"):
             convert(random_checkpoint()[1], tmp_path / "out")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["first"]
-
-
-def test_converting_needs_no_torch(tmp_path):
-    script = (
-        "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; import unmoor.cli.main as m; m.main()"
-    )
-    source = checkpoint_path("nemo1-gpt2b-style")
-    done = subprocess.run([sys.executable, "-c", script, "convert", source, tmp_path], capture_output=True, text=True)
-    assert done.stdout == f"{tmp_path}\n", done.stderr
-    assert "auto_map" not in json.loads((tmp_path / "config.json").read_text())

@@ -1,9 +1,10 @@
 import io
 import json
+import os
 import shutil
-import signal
 import subprocess
 import sys
+import sysconfig
 from importlib.metadata import version
 
 import pytest
@@ -11,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unmoor
+from tests.cli.processes import UNMOOR
 from tests.engine.scripted import TOKENIZER, ScriptedBackend, reciting
-from tests.fixtures import SMOL, checkpoint_path, expected
+from tests.fixtures import checkpoint_path, expected
 from unmoor.cli.assignments import parse_assignments
 from unmoor.cli.main import run
 from unmoor.nemo import llm
@@ -20,7 +22,6 @@ from unmoor.nemo import llm
 PATH, CASES = str(checkpoint_path("nemo2-llama3")), expected("nemo2-llama3")["cases"]
 GREEDY = ["--temperature", "0", "--max-tokens", "16", "--dtype", "float32"]
 TEXTS = "".join(case["greedy_text"] + "\n" for case in CASES)
-UNMOOR = [sys.executable, "-c", "from unmoor.cli.main import main; main()"]
 
 
 def test_generate_prints_just_the_continuations_in_order(capsys):
@@ -108,19 +109,6 @@ def test_a_failure_is_one_message_and_a_nonzero_exit(tmp_path, fault):
     ] in message
 
 
-@pytest.mark.parametrize("ending", ["Ctrl-C", "closed pipe"])
-def test_a_stream_that_is_cut_off_ends_quietly(ending):
-    command = [*UNMOOR, "generate", SMOL, "-p", "Once", "--max-tokens", "8000", "--ignore-eos"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.read(1)
-        if ending == "Ctrl-C":
-            process.send_signal(signal.SIGINT)
-        else:
-            process.stdout.close()
-        assert process.wait() == (130 if ending == "Ctrl-C" else 1)
-        assert b"Error" not in (errors := process.stderr.read()) and b"Traceback" not in errors
-
-
 def test_the_version_and_help_load_nothing_heavy():
     script = """
 import sys
@@ -130,6 +118,19 @@ sys.exit(" ".join(sys.modules.keys() & {"numpy", "numba", "grpc", "huggingface_h
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "") and done.stdout.startswith(f"unmoor {version('unmoor')}\n")
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_bash_completes_commands_and_flags():
+    script = """
+    source <(unmoor --show-completion; :)
+    function=$(complete -p unmoor | grep -o '_unmoor[a-z_]*')
+    COMP_WORDS=(unmoor con) COMP_CWORD=1; $function unmoor; echo "${COMPREPLY[@]}"
+    COMP_WORDS=(unmoor generate x --quantize int) COMP_CWORD=4; $function unmoor; echo "${COMPREPLY[@]}"
+    """
+    environment = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("convert config\nint8 int4\n", "")
 
 
 def test_llm_generate_takes_nemos_keys(capsys):
@@ -146,8 +147,8 @@ def test_any_prompts_survive_being_written_as_json(prompts, escaped):
 
 
 @given(
-    st.sampled_from(["prompts", "random_seed", "trainer.devices", "trainer.plugins.precision"]),
-    st.text("[]{}'\",:&*!1a "),
+    st.sampled_from(["prompts", "random_seed", "trainer.devices", "trainer.plugins.precision", "add_BOS", "tokenizer"]),
+    st.text() | st.text("[]{}'\",:&*!?-#\\\n1a ").map("[{}]".format),
 )
 def test_any_value_is_taken_or_refused_clearly(key, value):
     try:

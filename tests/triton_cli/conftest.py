@@ -1,18 +1,16 @@
 import os
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
 from huggingface_hub.constants import HF_HOME
 
+from tests.cli.processes import UNMOOR
 from tests.serve.conftest import serve  # noqa: F401
 from unmoor.cli.main import run
 from unmoor.paths import cache_folder
 from unmoor.serve.launching.lifetime import started_servers
-
-COMMAND = [sys.executable, "-c", "from unmoor.cli.main import main; main()"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +33,7 @@ def unmoor():
     """Runs the command in a process of its own."""
 
     def call(*arguments, status=0):
-        done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False)
+        done = subprocess.run([*UNMOOR, *map(str, arguments)], capture_output=True, text=True, check=False)
         assert done.returncode == status, done.stderr
         assert "Traceback" not in done.stderr
         return done

@@ -1,10 +1,9 @@
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
+from tests.cli.processes import job
 from tests.fixtures import CHECKPOINTS, checkpoint_path
 from unmoor.errors import NotFoundError, UnmoorError
 
@@ -70,8 +69,8 @@ def test_list_says_why_a_model_cannot_be_served(printed, home):
 def test_a_command_that_loads_no_model_imports_no_heavy_library(printed, free_ports, command):
     printed("import", "-m", "m", "-s", NEMO)
     port = [] if command.startswith(("list", "remove")) else ["-p", str(free_ports[0])]
-    script = "import sys\nfrom unmoor.cli.main import main\ntry: main()\nfinally: print('\\0', *sys.modules)"
-    done = subprocess.run([sys.executable, "-c", script, *command.split(), *port], capture_output=True, text=True)
-    imported = set(done.stdout.split("\0")[1].split())
+    report = "import atexit; atexit.register(lambda: print('\\0', *sys.modules))"
+    with job(*command.split(), *port, first=report) as process:
+        imported = set(process.communicate()[0].split("\0")[1].split())
     assert "unmoor.cli.main" in imported
     assert not imported & {"numba", "huggingface_hub", "tokenizers", "starlette", "jinja2", "unmoor.api"}

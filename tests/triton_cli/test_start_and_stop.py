@@ -9,9 +9,9 @@ import threading
 
 import pytest
 
+from tests.cli.processes import UNMOOR
 from tests.fixtures import checkpoint_path
 from tests.serve.toys import Echo
-from tests.triton_cli.conftest import COMMAND
 from unmoor import __version__
 from unmoor.errors import ServerError
 from unmoor.serve.launching import lifetime
@@ -95,7 +95,7 @@ def test_a_start_that_takes_too_long_is_given_up():
 
 
 def test_stop_ends_only_the_server_that_is_named(printed, empty, free_ports):
-    commands = [[*COMMAND, "start", *ANY_PORTS, f"--http-port={port}"] for port in free_ports[:2]]
+    commands = [[*UNMOOR, "start", *ANY_PORTS, f"--http-port={port}"] for port in free_ports[:2]]
     first, second = servers = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
     assert [json.loads(server.stdout.readline())["http"] for server in servers] == free_ports[:2]
     with pytest.raises(ServerError, match="--all"):
@@ -138,7 +138,7 @@ def test_start_refuses_by_name(printed, empty, home, monkeypatch, flags, named):
 
 @pytest.mark.parametrize("image", [None, "mine:1"])
 def test_docker_mode_with_a_mock_docker(printed, unmoor, home, monkeypatch, free_ports, image):
-    (home / "docker").write_text(MOCK_DOCKER.format(python=sys.executable, command=COMMAND))
+    (home / "docker").write_text(MOCK_DOCKER.format(python=sys.executable, command=UNMOOR))
     (home / "docker").chmod(0o755)
     monkeypatch.setenv("PATH", str(home))
     printed("import", "-m", "m", "-s", shutil.copy(NEMO, home / "a,b.nemo"))

@@ -14,12 +14,9 @@ from unmoor.errors import UnmoorError
 
 logger = logging.getLogger(__name__)
 
-app = typer.Typer()
-
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-@app.command()
 def inspect(
     source: Source,
     as_json: AsJson = False,
@@ -37,7 +34,6 @@ def inspect(
         _print_columns(list(describe(checkpoint).items()))
 
 
-@app.command()
 def convert(
     source: Source,
     out: Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)],
@@ -59,7 +55,6 @@ def convert(
     print(out)
 
 
-@app.command()
 def catalog(as_json: AsJson = False) -> None:
     """List the models that can be named without a path or an address."""
     from unmoor.checkpoint.catalog import CATALOG

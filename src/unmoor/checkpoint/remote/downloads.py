@@ -1,5 +1,6 @@
 """One file over HTTP: fetched once, resumed after a break, and in its place only when whole."""
 
+import errno
 import hashlib
 import logging
 import os
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 60
 ATTEMPTS = 3
+_SLOW_BYTES = 50 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def fetch_url(url: str) -> Path:
@@ -34,18 +37,17 @@ def download(url: str, target: Path, headers: Mapping[str, str] | None = None, s
         for attempts_left in reversed(range(ATTEMPTS)):
             if target.exists():
                 break
-            logger.info("Fetching %s", _public(url))
             try:
                 _continue_download(url, partial, version, headers or {})
             except (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError):
                 if not attempts_left:
                     raise
                 continue
-            version.unlink()
             if sha256 and _digest(partial) != sha256:
                 partial.unlink()
                 raise CheckpointError(f"{_public(url)} arrived with the wrong checksum. Try again.")
             partial.replace(target)
+            version.unlink()  # only now, so that a run that ends during the checksum is resumed too
     return target
 
 
@@ -76,8 +78,10 @@ def reporting(url: str, access_hint: str = "") -> Iterator[None]:
         status = f"{error.response.status_code} {error.response.reason_phrase}"
         raise CheckpointError(f"{_public(url)} answered {status}. Check the name. {access_hint}".strip()) from error
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+        full = isinstance(error, OSError) and error.errno in _NO_ROOM
+        cause = "the cache's disk is full. Make room, or move it with UNMOOR_CACHE and HF_HOME" if full else error
         raise CheckpointError(
-            f"Cannot download {_public(url)}: {error}. The same command continues where it stopped."
+            f"Cannot download {_public(url)}: {cause}. The same command continues where it stopped."
         ) from error
 
 
@@ -101,6 +105,8 @@ def _continue_download(url: str, partial: Path, version: Path, headers: Mapping[
         response.raise_for_status()
         start = start if continues else 0
         length = response.headers.get("Content-Length")
+        if not length or int(length) > _SLOW_BYTES:
+            logger.info("Fetching %s", _public(url))  # a log gets the progress bar only at the end
         label = f"Downloading {unquote(_public(url).rpartition('/')[2])}"
         with partial.open("ab") as file, byte_progress(label, start + int(length) if length else None, start) as count:
             file.truncate(start)

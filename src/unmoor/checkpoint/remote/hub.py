@@ -115,7 +115,7 @@ def _wanted(name: str, listing: Collection[str], file: str | None, purpose: Purp
 def _download(name: str, repository: str, revision: str, storage: Path, file: str | None, purpose: Purpose) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+    from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
     with reporting(f"hf:{name}"):
         try:
@@ -124,13 +124,15 @@ def _download(name: str, repository: str, revision: str, storage: Path, file: st
             tree = api.list_repo_tree(repository, recursive=True, revision=commit)
             files = {entry.path: entry.lfs for entry in tree if isinstance(entry, hub.RepoFile)}
             wanted = _wanted(name, list(filter(is_plain_path, files)), file, purpose)
-            # huggingface_hub starts an interrupted file afresh. So the large ones are put in its cache for it to link.
+            # huggingface_hub starts an interrupted file afresh, in a thread that Ctrl-C has to wait for.
+            # So the files are put in its cache, for it to link.
             for path in wanted:
-                if (large := files.get(path)) and re.fullmatch(r"[0-9a-f]{64}", large.sha256):
-                    url = hub.hf_hub_url(repository, path, revision=commit)
-                    hub.get_hf_file_metadata(url)  # tells a gated repository from a missing file
-                    download(url, storage / "blobs" / large.sha256, build_hf_headers(), large.sha256)
-            snapshot = hub.snapshot_download(repository, revision=revision, allow_patterns=[*map(glob.escape, wanted)])
+                url, large = hub.hf_hub_url(repository, path, revision=commit), files.get(path)
+                if re.fullmatch(r"[0-9a-f]{40,64}", blob := hub.get_hf_file_metadata(url).etag or ""):
+                    download(url, storage / "blobs" / blob, build_hf_headers(), large.sha256 if large else None)
+            with disable_progress_bars():
+                patterns = [*map(glob.escape, wanted)]
+                snapshot = hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)
         except errors.GatedRepoError as error:
             raise CheckpointError(f"hf:{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from error
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
