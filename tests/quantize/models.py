@@ -6,7 +6,10 @@ import numpy as np
 import torch
 
 from tests.reference import reference_logits
+from tests.text.kinds import tokenizer_of
 from tests.tiny import LLAMA as ODD_LLAMA
+from unmoor.checkpoint.huggingface.writing import convert
+from unmoor.checkpoint.record import Checkpoint
 from unmoor.model.graph import build_graph
 from unmoor.model.spec import Experts, Rotary
 from unmoor.quantize.calibration import Job
@@ -26,6 +29,7 @@ SPECS = {
     "post-norm": replace(GPT, block="post_norm"),
     "experts": replace(LLAMA, experts=Experts(3, 2, renormalize=True)),
 }
+TEXT = " ".join(f"Line {number} counts to {number**2}." for number in range(40))
 
 
 def random_samples(lengths, seed=0):
@@ -35,6 +39,13 @@ def random_samples(lengths, seed=0):
 
 SAMPLES = random_samples([64, 17, 64, 40, 64, 64, 3, 64])
 [HELD_OUT] = random_samples([48], seed=1)
+
+
+def saved(graph, folder):
+    tokenizer = tokenizer_of("gpt2")
+    parts = {"load_tokenizer": lambda: tokenizer, "tokenizer_description": tokenizer.kind}
+    convert(Checkpoint(format="test", spec=graph.spec, weights=graph.weights, **parts), folder)
+    return str(folder)
 
 
 def runner_of(graph):

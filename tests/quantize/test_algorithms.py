@@ -20,12 +20,13 @@ from tests.quantize.models import (
 from tests.reference import ReferenceBackend, reference_logits
 from tests.tiny import random_graph
 from unmoor.backends.protocol import Span
+from unmoor.backends.torch.grids import Grid
 from unmoor.errors import UnmoorError
+from unmoor.model.compact_head import with_compact_head
 from unmoor.model.graph import Linear
 from unmoor.model.spec import Experts
 from unmoor.model.weights import QuantizedTensor, Tensor
 from unmoor.quantize import calibration
-from unmoor.quantize.grids import Grid
 from unmoor.quantize.layout import blocks, shape_of
 from unmoor.quantize.model import planned_changes
 from unmoor.quantize.rounding import Rounded
@@ -106,6 +107,16 @@ def test_nemos_algorithms_give_the_schemes_that_were_planned(algorithm, most_err
         assert (len(np.unique(stored.scales)) == 1) == (algorithm == "fp8")
         assert (inputs and inputs.element) == ALGORITHMS[algorithm].inputs
         assert inputs is None or (inputs.scale is None) == (algorithm == "fp8_dynamic")
+
+
+@pytest.mark.parametrize("shape", ["llama", "gpt"], ids=["own head", "tied head"])
+def test_int4_leaves_a_head_that_the_engine_holds_in_bytes(shape, tmp_path):
+    graph = random_graph(replace(SPECS[shape], layers=1))
+    result = quantized(graph, Recipe(fast=True), tmp_path)
+    head = with_compact_head(result).weights["head.weight"]
+    assert isinstance(head, QuantizedTensor)
+    np.testing.assert_allclose(head.read(), graph.weights["head.weight"].read(), atol=np.abs(head.read()).max() / 100)
+    assert (result.weights["tokens.weight"] is graph.weights["tokens.weight"]) == (not graph.spec.tied_embeddings)
 
 
 def test_static_scales_are_the_largest_magnitudes_seen(tmp_path):

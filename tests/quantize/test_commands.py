@@ -1,7 +1,6 @@
 import importlib.util
 import json
 import logging
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import unmoor
-from tests.quantize.models import HELD_OUT, LLAMA
+from tests.quantize.models import HELD_OUT, TEXT
 from tests.text.kinds import tokenizer_of
-from tests.tiny import random_graph
 from unmoor.checkpoint import open_checkpoint
-from unmoor.checkpoint.huggingface.writing import convert
-from unmoor.checkpoint.record import Checkpoint
 from unmoor.cli.main import run
 from unmoor.errors import UnmoorError
 from unmoor.quantize import run as steps
@@ -22,29 +18,7 @@ from unmoor.quantize.pipeline import quantize
 from unmoor.quantize.samples import write_samples
 from unmoor.quantize.settings import ALGORITHMS, Recipe
 
-TEXT = " ".join(f"Line {number} counts to {number**2}." for number in range(40))
-SMALL = ["--samples=4", "--sequence-length=32"]
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    tokenizer, folder = tokenizer_of("gpt2"), tmp_path_factory.mktemp("source") / "model"
-    graph = random_graph(replace(LLAMA, vocab_size=tokenizer.vocab_size, layers=1))
-    parts = {"load_tokenizer": lambda: tokenizer, "tokenizer_description": tokenizer.kind}
-    convert(Checkpoint(format="test", spec=graph.spec, weights=graph.weights, **parts), folder)
-    return str(folder)
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "text.txt"
-    path.write_text(TEXT)
-    return str(path)
-
-
-@pytest.fixture(autouse=True)
-def little_held_out(monkeypatch):
-    monkeypatch.setattr("unmoor.quantize.samples.HELD_OUT_TOKENS", 64)
+SMALL = ["--samples=4", "--sequence-length=32", "--threads=1"]
 
 
 def transformers_logits(folder, ids):
@@ -86,14 +60,6 @@ def test_by_default_the_model_writes_its_own_text_once(source, tmp_path, monkeyp
         assert write_samples(model, Recipe(samples=4, sequence_length=32)) == (used, held_out)
 
 
-def test_an_unfinished_run_with_other_settings_is_not_taken_up(source, text, tmp_path, monkeypatch):
-    recipe = Recipe(algorithm="int8", calibration=text, samples=4, sequence_length=32)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(steps, "write_quantized", lambda *_: 1 / 0)
-        quantize(source, tmp_path / "out", replace(recipe, algorithm="int4_awq"))
-    assert quantize(source, tmp_path / "out", recipe).model.kl_divergence < 0.002
-
-
 def test_steps_that_need_the_whole_model_are_left_out_where_it_does_not_fit(source, text, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "free_memory", lambda: 1000)
     with pytest.raises(UnmoorError, match="cannot write its own calibration text"):
@@ -110,6 +76,7 @@ def test_steps_that_need_the_whole_model_are_left_out_where_it_does_not_fit(sour
         (["--calibration=missing.txt"], "does not exist"),
         (["--algorithm=nvfp4"], "Choose from int4, fp8"),
         (["--algorithm=fp8", "--bits=5"], "Only int4"),
+        (["--algorithm=none", "--calibration=empty.txt"], "cannot take calibration"),
         (["--bits=4"], "Raise --bits"),
         (["--group=48"], "multiple of 32"),
         (["--algorithm=int4_awq", "--format=trtllm", "--tensor-parallel=2"], "group"),
@@ -122,6 +89,22 @@ def test_mistakes_are_refused_before_the_long_work(flags, message, source, tmp_p
     with pytest.raises(UnmoorError, match=message):
         run(["quantize", source, "out", *flags])
     assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
+
+
+def test_an_empty_calibration_is_refused_before_the_model_is_fetched(tmp_path):
+    (tmp_path / "empty.txt").touch()
+    with pytest.raises(UnmoorError, match="holds no text"):
+        quantize(tmp_path / "no such model", tmp_path / "out", Recipe(calibration=tmp_path / "empty.txt"))
+
+
+def test_the_record_names_no_folder_and_survives_a_change_of_layout(source, text, tmp_path, caplog):
+    recipe = Recipe(algorithm="int4_awq", calibration=text, samples=4, sequence_length=32)
+    quantize(source, tmp_path / "out", recipe, threads=1)
+    assert "get groups of 32 or groups of 64" in caplog.text
+    quantize(tmp_path / "out", tmp_path / "ranks", Recipe(algorithm=None), format="trtllm")
+    wanted = {"source": "model", "calibration": "text.txt", "algorithm": "int4_awq"}
+    for name in ("out", "ranks"):
+        assert open_checkpoint(tmp_path / name).provenance.items() >= wanted.items()
 
 
 def test_a_used_output_path_is_left_alone(source, tmp_path):

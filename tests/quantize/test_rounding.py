@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from unmoor.quantize.grids import LIMITS, Grid
+from unmoor.backends.torch.grids import LIMITS, Grid
+from unmoor.errors import UnmoorError
 from unmoor.quantize.rounding import column_order, round_matrix, upper_factor
+from unmoor.quantize.statistics import INPUT_DAMPING, damped
 
 GRIDS = [
     Grid("int4", 32, torch.bfloat16, tries=8, zero_points=True),
@@ -47,6 +49,16 @@ def test_with_uncorrelated_inputs_it_is_plain_rounding(grid):
     weight = normal(40, 128)
     result = rounded(weight, grid, torch.diag(normal(128).exp())).expand()
     assert (result != grid.nearest(weight)).float().mean() < 0.001
+
+
+def test_a_covariance_of_repetitive_text_summed_in_bfloat16_has_a_factor():
+    same = normal(1, 2048).sign() * (1 + normal(1, 2048, seed=1).sigmoid() / 4)
+    covariance = damped((same.bfloat16().T @ same.bfloat16()).float(), INPUT_DAMPING)
+    assert torch.linalg.cholesky_ex(covariance).info
+    factor = upper_factor(covariance, torch.arange(2048))
+    torch.testing.assert_close(factor[0] @ factor[1:].T, covariance[0, 1:])
+    with pytest.raises(UnmoorError, match="overflow"):
+        upper_factor(torch.eye(4) * torch.inf, torch.arange(4))
 
 
 def test_more_tries_lower_the_error():

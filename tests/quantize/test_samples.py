@@ -8,7 +8,7 @@ from pyarrow import parquet
 
 from tests.text.kinds import tokenizer_of
 from unmoor.errors import UnmoorError
-from unmoor.quantize.documents import read_documents
+from unmoor.quantize.documents import MOST_BYTES, read_documents
 from unmoor.quantize.samples import cut_samples
 from unmoor.quantize.settings import Recipe
 
@@ -29,6 +29,7 @@ def lines(records):
         ("a.json", lines({"text": text} for text in TEXTS), TEXTS),
         ("a.json", json.dumps(CHAT), [CHAT]),
         ("a.JSONL", lines([{"messages": CHAT}, {"text": " "}, {"text": TEXTS[0]}]) + "\n\n", [CHAT, TEXTS[0]]),
+        ("a.jsonl", lines([{"text": None, "messages": CHAT}, {"text": None}, {"Text ": "One"}]), [CHAT, "One"]),
     ],
 )
 def test_files_are_read_however_they_were_saved(name, content, documents, tmp_path):
@@ -52,6 +53,13 @@ def test_unusable_files_are_refused(name, content, message, tmp_path):
     (tmp_path / name).write_text(content)
     with pytest.raises(UnmoorError, match=message):
         read_documents(tmp_path / name)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.truncate(MOST_BYTES + 1)
+    with pytest.raises(UnmoorError, match="over 200 MB"):
+        read_documents(tmp_path / "a.txt")
 
 
 def test_hub_data_sets_are_fetched_by_name(tmp_path, monkeypatch):
@@ -103,3 +111,5 @@ def test_chats_go_through_the_template():
     tokenizer = tokenizer_of("gpt2").replace(chat_template="{% for m in messages %}[{{ m.content }}]{% endfor %}")
     used, _ = cut_samples([CHAT, CHAT], tokenizer, Recipe())
     assert tokenizer.decode(used[0]) == "[Hello][Good day]"
+    with pytest.raises(UnmoorError, match="Give it plain text"):
+        cut_samples([CHAT, CHAT], tokenizer_of("gpt2"), Recipe())

@@ -7,6 +7,7 @@ from typing import TypeVar
 import unmoor
 from unmoor.checkpoint import open_checkpoint
 from unmoor.checkpoint.quantized.export import Export, Format
+from unmoor.checkpoint.quantized.writing import check_output
 from unmoor.engine.request import whole_number
 from unmoor.errors import UnmoorError
 from unmoor.nemo.lightning import dtype_of
@@ -104,7 +105,8 @@ def ptq(
     pipeline = whole_number("calibration_pp", _either(1, calibration_pp=calibration_pp, calib_pp=calib_pp), 1)
     export, out = _export(export_config), Path(export_config.path).expanduser()
     settings = quantization_config or QuantizationConfig()
-    _recipe(settings, is_gpt=False)  # a mistake is reported before any download
+    _recipe(settings, is_gpt=False)  # mistakes are reported before any download
+    check_output(out)
     if export_config.decoder_type is None:  # NeMo's gpt type has LayerNorm and one branch after the other
         spec = open_checkpoint(source, tokenizer_path, adapter, heads).spec
         is_gpt = spec.norm == "layer" and spec.block == "pre_norm"
@@ -155,12 +157,11 @@ def _export(config: ExportConfig) -> Export:
 
 def _recipe(config: QuantizationConfig, is_gpt: bool) -> Recipe:
     algorithm = None if config.algorithm in ("no_quant", "none") else config.algorithm
-    by_default = "int8" not in str(algorithm) and not is_gpt
-    kv_cache = algorithm is not None and (by_default if config.enable_kv_cache is None else config.enable_kv_cache)
     if config.kv_cache_qformat != "fp8":
         raise UnmoorError(f"kv_cache_qformat={config.kv_cache_qformat} is not implemented. Use fp8.")
-    if algorithm is None and config.enable_kv_cache:
-        raise UnmoorError("enable_kv_cache needs an algorithm, since its scales come from calibration.")
+    if algorithm is None:  # as in NeMo, the calibration's keys are then not read
+        return Recipe(algorithm=None, kv_cache=bool(config.enable_kv_cache))
+    by_default = "int8" not in str(algorithm) and not is_gpt
     return Recipe(
         algorithm=algorithm,
         calibration=config.calibration_dataset,
@@ -169,6 +170,6 @@ def _recipe(config: QuantizationConfig, is_gpt: bool) -> Recipe:
         batch_size=config.calibration_batch_size,
         group=config.awq_block_size if str(algorithm).endswith("awq") else None,
         smoothing_alpha=config.sq_alpha if algorithm == "int8_sq" else Recipe.smoothing_alpha,
-        kv_cache=kv_cache,
+        kv_cache=by_default if config.enable_kv_cache is None else config.enable_kv_cache,
         input_floor=_INPUT_FLOOR if is_gpt and algorithm in ("fp8", "int8_sq") else 0.0,
     )

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unmoor.backends.torch.grids import LIMITS, Grid
 from unmoor.model.graph import HIDDEN, Linear, Mixture, Op
 from unmoor.model.quantization import Scheme
 from unmoor.quantize import smoothing
 from unmoor.quantize.folds import Fold, apply_fold, find_fold, storable_factors
-from unmoor.quantize.grids import LIMITS, Grid
 from unmoor.quantize.layout import is_expert, is_rounded
 from unmoor.quantize.rounding import Rounded, column_order, round_matrix, upper_factor
 from unmoor.quantize.runner import Batch, Matrix, Runner
@@ -25,7 +25,6 @@ from unmoor.quantize.statistics import INPUT_DAMPING, damped, weighted
 
 TRIES, FAST_TRIES = 24, 8  # grids for each group
 FIRST_TOKEN_WEIGHT = 30.0  # most heads attend to a sample's first token, so its errors reach all the others
-TRUST = 1.0
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class Inputs:
             first, second = ((half.to(self.weight.dtype) @ self.weight.T).float() for half in (first, second))
         both = first + second
         agreement = 4 * torch.linalg.vecdot(first, second) / torch.linalg.vecdot(both, both).clamp(min=1e-30)
-        both *= TRUST * agreement.clamp(min=0)[:, None]
+        both *= agreement.clamp(min=0)[:, None]
         change: Tensor = torch.linalg.solve_triangular(factor.T, both, upper=False)
         return change[order.argsort()].T
 

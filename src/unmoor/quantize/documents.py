@@ -1,5 +1,6 @@
 """Reads the user's calibration text, from a file or a data set on the Hugging Face hub."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ DATA_SETS = {
 }
 FIELDS = ("text", "messages", "article", "content")
 PARQUET_ROWS = 20_000  # far more than a run samples from
+MOST_BYTES = 200_000_000  # of any other file, which is read whole
 
 
 def read_documents(source: str | Path) -> list[Document]:
@@ -37,17 +39,18 @@ def read_documents(source: str | Path) -> list[Document]:
 
 
 def _records(path: Path) -> list[tuple[str, Any]]:
-    match path.suffix.lower():
-        case ".parquet":
-            return [(f"Row {number}", row) for number, row in enumerate(_parquet_rows(path), 1)]
-        case ".json" | ".jsonl" | ".ndjson":
-            try:
-                whole = json.loads(read_text(path))
-            except (ValueError, RecursionError):  # NeMo's .json files have a record on each line
-                return [(f"Line {number}", _parsed(line, number, path)) for number, line in numbered_lines(path)]
-            listed = isinstance(whole, list) and not _is_chat(whole)
-            return [(f"Item {number}", item) for number, item in enumerate(whole if listed else [whole], 1)]
-    return [("The text", read_text(path))]
+    if (suffix := path.suffix.lower()) == ".parquet":
+        return [(f"Row {number}", row) for number, row in enumerate(_parquet_rows(path), 1)]
+    if path.stat().st_size > MOST_BYTES:
+        raise UnmoorError(f"{path} is over {MOST_BYTES // 10**6} MB. Give a part of it: a run uses less than 1 MB.")
+    if suffix not in (".json", ".jsonl", ".ndjson"):
+        return [("The text", read_text(path))]
+    try:
+        whole = json.loads(read_text(path))
+    except (ValueError, RecursionError):  # NeMo's .json files have a record on each line
+        return [(f"Line {number}", _parsed(line, number, path)) for number, line in numbered_lines(path)]
+    listed = isinstance(whole, list) and not _is_chat(whole)
+    return [(f"Item {number}", item) for number, item in enumerate(whole if listed else [whole], 1)]
 
 
 def _parsed(line: str, number: int, path: Path) -> Any:
@@ -58,6 +61,8 @@ def _parsed(line: str, number: int, path: Path) -> Any:
 
 
 def _parquet_rows(path: Path) -> list[Any]:
+    if not importlib.util.find_spec("pyarrow"):
+        raise UnmoorError("Reading Parquet needs PyArrow. Install it with: pip install 'unmoor[torch]'")
     import pyarrow
     from pyarrow import parquet
 
@@ -73,9 +78,13 @@ def _is_chat(value: Any) -> bool:
 
 
 def _document(record: Any, place: str) -> Document:
-    found = next((record[key] for key in FIELDS if key in record), None) if isinstance(record, Mapping) else record
-    if isinstance(found, str) or (isinstance(found, list) and _is_chat(found)):
-        return found
+    """A table's empty cells are null, and a row of them is a blank document."""
+    if isinstance(record, Mapping):
+        named = {key.strip().lower(): value for key, value in record.items()}
+        if values := [named[key] for key in FIELDS if key in named]:
+            record = next(filter(None, values), "")
+    if isinstance(record, str) or (isinstance(record, list) and _is_chat(record)):
+        return record
     raise UnmoorError(f'{place} has no text. Write it as {{"text": "..."}} or {{"messages": [{{"role": ...}}]}}.')
 
 

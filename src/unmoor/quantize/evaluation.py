@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,30 +68,28 @@ class Report:
 class Scorer:
     """Scores the second half of each sample, where every token has some context.
 
-    The original's logits wait in a temporary file, so that the two models need not be in memory together.
+    The original's logits wait in `file`, so that the two models need not be in memory together.
     """
 
-    def __init__(self, samples: Samples, folder: Path) -> None:
-        self.samples, self._folder = samples, folder
+    def __init__(self, samples: Samples, file: IO[bytes]) -> None:
+        self.samples, self._file = samples, file
         self.tokens = sum(len(sample[_scored(sample)]) for sample in samples)
         self._has_original = False
 
     def score(self, logits: Iterable[NDArray[Any]], is_original: bool = False) -> Measures:
         """`logits` has an array `[tokens, vocabulary]` for each sample."""
         surprise = divergence = agreed = 0.0
-        for number, (sample, whole) in enumerate(zip(self.samples, logits, strict=True)):
-            rows, targets, file = (
-                whole[_scored(sample)],
-                sample[_scored(sample).start + 1 :],
-                self._folder / f"{number}.npy",
-            )
+        self._file.seek(0)
+        for sample, whole in zip(self.samples, logits, strict=True):
+            rows, targets = whole[_scored(sample)], sample[_scored(sample).start + 1 :]
+            original = np.load(self._file) if self._has_original else None
             if is_original:
-                np.save(file, rows)
+                np.save(self._file, rows)
             for start in range(0, len(rows), _ROWS):
                 got = _log_softmax(rows[start : start + _ROWS])
                 surprise -= float(got[np.arange(len(got)), targets[start : start + _ROWS]].sum())
-                if self._has_original:
-                    wanted = _log_softmax(np.load(file, mmap_mode="r")[start : start + _ROWS])
+                if original is not None:
+                    wanted = _log_softmax(original[start : start + _ROWS])
                     divergence += float((np.exp(wanted) * (wanted - got)).sum())
                     agreed += int((wanted.argmax(1) == got.argmax(1)).sum())
         compared = (divergence / self.tokens, agreed / self.tokens) if self._has_original else (None, None)
@@ -123,8 +121,8 @@ def evaluate(
         raise UnmoorError(f"{text} holds too little text to evaluate on.")
 
     results: list[Measures] = []
-    with tempfile.TemporaryDirectory(prefix="unmoor-") as folder:
-        scorer = Scorer([window for window in cut[0] if len(window) > 1], Path(folder))
+    with tempfile.TemporaryFile() as file:
+        scorer = Scorer([window for window in cut[0] if len(window) > 1], file)
         for (name, own), checkpoint in zip(runs, checkpoints, strict=True):
             with load(name, **own) as model:
                 logits = map(model.logits, tracked(f"Running {name}", scorer.samples))

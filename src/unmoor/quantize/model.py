@@ -9,19 +9,21 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from unmoor.backends.torch.grids import SMALLEST_SCALE
+from unmoor.model.compact_head import rounded_head
 from unmoor.model.graph import HIDDEN, Graph
 from unmoor.model.quantization import Quantized, Scheme
 from unmoor.model.spec import Spec
 from unmoor.model.weights import QuantizedTensor, Tensor
 from unmoor.quantize.calibration import BlockQuantizer, Job, Pair, Result
 from unmoor.quantize.folds import find_fold
-from unmoor.quantize.grids import SMALLEST_SCALE
 from unmoor.quantize.layout import blocks, rounded_ops
 from unmoor.quantize.progress import tracked
 from unmoor.quantize.runner import Batch, Runner
 from unmoor.quantize.samples import Samples
 from unmoor.quantize.schemes import choose_schemes, has_zero_points
 from unmoor.quantize.sensitivity import measure_sensitivity
+from unmoor.quantize.settings import Recipe
 from unmoor.quantize.workspace import Workspace
 
 SENSITIVITY_THINNING = 3  # the pass back is the dearest, and needs the least text
@@ -66,10 +68,18 @@ def quantize_graph(runner: Runner, job: Job, samples: Samples, workspace: Worksp
     return _stored_changes(graph, job, workspace)
 
 
+def _head_changes(graph: Graph, recipe: Recipe) -> dict[str, Tensor]:
+    """Beside 4-bit blocks, reading a 16-bit head would take much of each step."""
+    name = "tokens.weight" if graph.spec.tied_embeddings else "head.weight"
+    return {name: rounded_head(graph.weights[name])} if recipe.algorithm == "int4" else {}
+
+
 def _starting_point(runner: Runner, job: Job, samples: Samples, workspace: Workspace) -> tuple[int, list[Pair]]:
     batches = runner.embed(samples, job.recipe.batch_size)
     if "hidden" not in workspace:
-        return 0, [Pair(batch, Batch(batch.lengths, dict(batch.values))) for batch in batches]
+        graph = replace(runner.graph, weights={**runner.graph.weights, **_head_changes(runner.graph, job.recipe)})
+        quantized_batches = replace(runner, graph=graph).embed(samples, job.recipe.batch_size)
+        return 0, [Pair(*both) for both in zip(batches, quantized_batches, strict=True)]
     done, hidden = workspace.load("hidden")
     pairs = []
     for batch, states in zip(batches, hidden, strict=True):
@@ -92,7 +102,7 @@ def _save_block(result: Result, job: Job, workspace: Workspace, layer: int) -> N
 
 
 def _stored_changes(graph: Graph, job: Job, workspace: Workspace) -> Changes:
-    tensors: dict[str, Tensor] = {}
+    tensors = _head_changes(graph, job.recipe)
     cache_scales = []
     for layer, block in enumerate(blocks(graph)):
         load = functools.partial(workspace.load, f"block.{layer}")

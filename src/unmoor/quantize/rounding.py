@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unmoor.quantize.grids import Grid
+from unmoor.backends.torch.grids import Grid
+from unmoor.errors import CheckpointError
 
 BANDS = 8
 RUN = 64  # columns rounded between two matrix products, where no group sets their number
@@ -34,10 +35,18 @@ class Rounded:
 
 
 def upper_factor(covariance: Tensor, order: Tensor) -> Tensor:
-    """The upper triangular `R` for which `R @ R.T` is the covariance in this order."""
+    """The upper triangular `R` for which `R @ R.T` is the covariance in this order.
+
+    Sums made in bfloat16 over repetitive text can fall short of positive definite. Their diagonal is then raised.
+    """
     backwards = order.flip(0)
-    factor: Tensor = torch.linalg.cholesky(covariance[backwards[:, None], backwards])
-    return factor.flip(0, 1)
+    ordered = covariance[backwards[:, None], backwards]
+    for growth in (1, 1.1, 1.5, 4):
+        ordered.diagonal().mul_(growth)
+        factor, failed = torch.linalg.cholesky_ex(ordered)
+        if not failed and factor.diagonal().isfinite().all():
+            return torch.flip(factor, (0, 1))
+    raise CheckpointError("The model's values overflow on the calibration text. Check that it can generate text.")
 
 
 def column_order(importance: Tensor, group: int | None) -> Tensor:

@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,16 @@ from unmoor.checkpoint.quantized.writing import check_export, write_quantized
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.errors import UnmoorError
 from unmoor.model.graph import build_graph
+from unmoor.model.quantization import Scheme
 from unmoor.quantize.calibration import Job
-from unmoor.quantize.documents import read_documents
+from unmoor.quantize.documents import Document
 from unmoor.quantize.evaluation import Measures, Report, Scorer, sized, timed
 from unmoor.quantize.model import Changes, planned_changes, quantize_graph
+from unmoor.quantize.openings import DOCUMENTS
 from unmoor.quantize.runner import Runner
 from unmoor.quantize.samples import Samples, cut_samples, write_samples
-from unmoor.quantize.schemes import choose_schemes
-from unmoor.quantize.settings import Recipe
+from unmoor.quantize.schemes import AWQ_GROUP, choose_schemes
+from unmoor.quantize.settings import ALGORITHMS, Recipe
 from unmoor.quantize.workspace import Workspace, workspace_for
 
 logger = logging.getLogger(__name__)
@@ -43,9 +46,16 @@ class Run:
     """Making one checks all that can be checked before the long work."""
 
     def __init__(
-        self, checkpoint: Checkpoint, source: str, out: Path, recipe: Recipe, export: Export, device: str
+        self,
+        checkpoint: Checkpoint,
+        documents: list[Document] | None,
+        out: Path,
+        recipe: Recipe,
+        export: Export,
+        device: str,
+        threads: int | None,
     ) -> None:
-        self.checkpoint, self.source, self.out, self.export = checkpoint, source, out, export
+        self.checkpoint, self.out, self.export, self.threads = checkpoint, out, export, threads
         self.device = torch.device(place(device).device_of(0))
         self.graph = build_graph(checkpoint.spec, checkpoint.weights)
         self.recipe = replace(recipe, sequence_length=min(recipe.sequence_length, checkpoint.spec.context_length))
@@ -53,10 +63,11 @@ class Run:
         schemes = choose_schemes(self.graph, recipe, torch.finfo(dtype).bits)
         self.job = Job(self.recipe, schemes, dtype, export.holds_smoothing)
         check_export(self._with(planned_changes(self.graph, self.job)), out, export, algorithm=recipe.algorithm)
+        _warn_of_other_groups(schemes.values(), recipe)
         self.tokenizer = checkpoint.load_tokenizer()
         self.given: tuple[Samples, Samples] | None = None
-        if recipe.calibration is not None:
-            self.given = cut_samples(read_documents(recipe.calibration), self.tokenizer, self.recipe)
+        if documents is not None:
+            self.given = cut_samples(documents, self.tokenizer, self.recipe)
             if max(max(sample) for samples in self.given for sample in samples) >= checkpoint.spec.vocab_size:
                 raise UnmoorError("The tokenizer gives tokens that the model lacks. Name its own with --tokenizer.")
         elif not _fits(sum(math.prod(tensor.shape) for tensor in checkpoint.weights.values())):
@@ -65,23 +76,34 @@ class Run:
                 "Give a file or a data set as the calibration; all else takes one block at a time."
             )
 
-    def complete(self) -> Report:
+    def complete(self, provenance: Mapping[str, Any]) -> Report:
+        with _torch_threads(self.threads):
+            held_out = self._write(provenance)
+            logger.info("Wrote %s. Comparing it with the original, on held-out text...", self.out)
+            return self._evaluate(held_out)
+
+    def _write(self, provenance: Mapping[str, Any]) -> Samples:
+        """Returns the samples that were held out."""
         with workspace_for(self.out, self._identity()) as workspace:
             samples, held_out = self.given or self._written_samples(workspace)
             runner = Runner(self.graph, self.device, _product_type(self.device))
             quantized = self._with(quantize_graph(runner, self.job, samples, workspace))
-            write_quantized(quantized, self.out, self.export, self._provenance(samples))
-            logger.info("Wrote %s. Comparing it with the original, on held-out text...", self.out)
-            return self._evaluate(held_out, workspace.folder)
+            used = {
+                "samples": len(samples),
+                "sequence_length": max(map(len, samples)),
+                "tokens": sum(map(len, samples)),
+            }
+            write_quantized(quantized, self.out, self.export, {**provenance, **used})
+        return held_out
 
     def _with(self, changes: Changes) -> Checkpoint:
         return replace(self.checkpoint, spec=changes[0], weights={**self.checkpoint.weights, **changes[1]})
 
     def _identity(self) -> str:
-        """Tells this run from another one's leftovers. The last layer stands for all the weights."""
-        digest = hashlib.sha256(repr((unmoor.__version__, self.source, self.graph.spec, self.job, self.given)).encode())
-        last = f"layers.{self.graph.spec.layers - 1}."
-        for name in sorted(name for name in self.graph.weights if name.startswith(last) and ".experts." not in name):
+        """Tells this run from another one's leftovers. Every weight counts, since an adapter may change only a few."""
+        text = self.given or self.tokenizer.encode("".join(DOCUMENTS))
+        digest = hashlib.sha256(repr((unmoor.__version__, self.graph.spec, self.job, text)).encode())
+        for name in sorted(self.graph.weights):
             digest.update(np.ascontiguousarray(self.graph.weights[name].read()).view(np.uint8).data)
         return digest.hexdigest()[:16]
 
@@ -92,24 +114,20 @@ class Run:
         samples, held_out = workspace.load("samples")
         return samples, held_out
 
-    @contextmanager
-    def _engine(self, checkpoint: Checkpoint, options: BackendOptions) -> Iterator[Model]:
-        with Model(CpuBackend(build_graph(checkpoint.spec, checkpoint.weights), options), self.tokenizer) as model:
-            yield model
-
-    def _provenance(self, samples: Samples) -> dict[str, Any]:
-        calibration = "generated" if self.recipe.calibration is None else Path(self.recipe.calibration).name
-        used = {"calibration": calibration, "samples": len(samples), "tokens": sum(map(len, samples))}
-        return {"source": self.source} | asdict(self.recipe) | used
+    def _engine(self, checkpoint: Checkpoint, options: BackendOptions) -> Model:
+        graph = build_graph(checkpoint.spec, checkpoint.weights)
+        return Model(CpuBackend(graph, replace(options, threads=self.threads)), self.tokenizer)
 
     @torch.no_grad()
-    def _evaluate(self, samples: Samples, folder: Path) -> Report:
+    def _evaluate(self, samples: Samples) -> Report:
         """Judges the files as they were written, one block at a time. Only the timing needs a whole model."""
-        written, scorer = open_checkpoint(self.out), Scorer(samples, folder)
+        written = open_checkpoint(self.out)
         results: list[Measures] = []
-        for checkpoint in (self.checkpoint, written):
-            runner = Runner(build_graph(checkpoint.spec, checkpoint.weights), self.device, torch.float32)
-            results.append(sized(scorer.score(runner.logits(samples), is_original=not results), checkpoint))
+        with tempfile.TemporaryFile() as file:
+            scorer = Scorer(samples, file)
+            for checkpoint in (self.checkpoint, written):
+                runner = Runner(build_graph(checkpoint.spec, checkpoint.weights), self.device, torch.float32)
+                results.append(sized(scorer.score(runner.logits(samples), is_original=not results), checkpoint))
         original, measures = results
         if _fits(measures.weight_bytes or 0):
             with self._engine(written, BackendOptions(cache_tokens=4 * self.recipe.sequence_length + 256)) as model:
@@ -117,6 +135,23 @@ class Run:
         else:
             logger.info("Its speed is left out, since the whole model does not fit in memory.")
         return Report(scorer.tokens, measures, original)
+
+
+def _warn_of_other_groups(schemes: Iterable[Scheme], recipe: Recipe) -> None:
+    wanted = recipe.group or AWQ_GROUP
+    if ALGORITHMS[recipe.algorithm or ""].scales == "group" and (others := {s.group for s in schemes} - {wanted}):
+        sizes = " or ".join(sorted(f"groups of {size}" if size else "a scale for each row" for size in others))
+        logger.warning("Groups of %d do not divide every width of this model, so some matrices get %s.", wanted, sizes)
+
+
+@contextmanager
+def _torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _fits(size: int) -> bool:

@@ -96,6 +96,8 @@ def _prompts(model: Model, chance: random.Random) -> Iterator[list[int]]:
 def _samples_of(passage: Document, tokenizer: Tokenizer, length: int) -> list[list[int]]:
     if isinstance(passage, str):
         return windows(tokenizer, passage, length)
+    if not tokenizer.chat_template:
+        raise UnmoorError("The calibration holds chats, but this model has no chat template. Give it plain text.")
     return [render_chat(tokenizer, passage, add_generation_prompt=False)[:length]]
 
 

@@ -26,7 +26,12 @@ ALGORITHMS = {
     "int4_awq": Algorithm("int4", "group", smoothing="awq"),
     "w4a8_awq": Algorithm("int4", "group", "fp8", smoothing="awq"),
 }
-_TAKERS = {"bits": ("int4",), "group": ("int4", "int4_awq", "w4a8_awq"), "smoothing_alpha": ("int8_sq",)}
+_TAKERS = {
+    "bits": ["int4"],
+    "group": ["int4", "int4_awq", "w4a8_awq"],
+    "smoothing_alpha": ["int8_sq"],
+    "input_floor": [name for name, algorithm in ALGORITHMS.items() if algorithm.inputs and not algorithm.dynamic],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +64,9 @@ class Recipe:
         real_number("bits", self.bits, 4, 16)
         real_number("smoothing_alpha", self.smoothing_alpha, 0, 1)
         real_number("input_floor", self.input_floor, 0, 1)
-        for name, takers in _TAKERS.items():
-            if self.algorithm not in takers and getattr(self, name) != getattr(Recipe, name):
-                raise UnmoorError(
-                    f"Only {', '.join(takers)} can take {name}. Leave it out for {self.algorithm or 'none'}."
-                )
-        if self.algorithm is None and self.kv_cache:
-            raise UnmoorError("Scales for the KV cache need calibration. Choose an algorithm other than none.")
+        changed = [name for name, value in vars(self).items() if name != "algorithm" and value != getattr(Recipe, name)]
+        for name in changed:
+            if self.algorithm is None:
+                raise UnmoorError(f"The algorithm none only exports, so it cannot take {name}. Leave one of them out.")
+            if self.algorithm not in (takers := _TAKERS.get(name, [*ALGORITHMS])):
+                raise UnmoorError(f"Only {', '.join(takers)} can take {name}. Leave it out for {self.algorithm}.")

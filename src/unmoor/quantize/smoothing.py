@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from unmoor.quantize.grids import Grid
+from unmoor.backends.torch.grids import Grid
 
 Pool = Callable[[Tensor], Tensor]
 

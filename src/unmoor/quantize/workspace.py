@@ -26,9 +26,14 @@ class Workspace:
 
     def save(self, name: str, record: Any) -> None:
         partial = self.folder / "partial"
-        with partial.open("wb") as file:
-            torch.save(record, file)
-        partial.replace(self.folder / name)
+        try:
+            _write(record, partial)
+            partial.replace(self.folder / name)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise UnmoorError(
+                f"Cannot write in {self.folder.parent}: {error.strerror}. The same command continues where it stopped."
+            ) from error
 
     def load(self, name: str) -> Any:
         """The tensors are on the CPU, mapped from the file."""
@@ -36,6 +41,14 @@ class Workspace:
 
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
+
+
+def _write(record: Any, path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(record, file)
+        except RuntimeError as error:  # in closing its archive, torch hides a full disk or a Ctrl-C
+            raise error.__context__ or error from None
 
 
 @contextmanager
