@@ -3,6 +3,7 @@
 import argparse
 import gc
 import math
+import sys
 import time
 
 import numpy as np
@@ -42,6 +43,10 @@ def speeds(generate, spec, args):
         return seconds(lambda: generate(rng.integers(0, spec.vocab_size, (clients, args.prompt)).tolist(), tokens))
 
     alone = (args.tokens - 1) / (timed(1, args.tokens) - timed(1, 1))
+    if args.profile:
+        with torch.profiler.profile() as profile:
+            generate([[1] * args.prompt], args.tokens)
+        print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=20), file=sys.stderr)
     return alone, args.clients * args.tokens / timed(args.clients, args.tokens)
 
 
@@ -78,10 +83,15 @@ def transformers_speeds(spec, cache, device, args):
     return speeds(generate, spec, args)
 
 
+RUNS = dict.fromkeys(FORMATS, unmoor_speeds) | dict.fromkeys(("dynamic", "static"), transformers_speeds)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["llama-3.2-1b", "llama-3-8b"])
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS, help="formats, and transformers' caches")
+    parser.add_argument("--profile", action="store_true", help="also list the kernels that take one client's time")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256)
@@ -90,8 +100,6 @@ def main(argv=None):
     limit = bandwidth(device)
     name = "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"{name}, torch {torch.__version__}: reads {limit / 1e9:.0f} GB/s")
-    runs = [(f"Unmoor {form}", unmoor_speeds, form) for form in FORMATS]
-    runs += [(f"transformers, {cache} cache", transformers_speeds, cache) for cache in ("dynamic", "static")]
     for shape in args.shapes:
         spec = SHAPES[shape]
         bf16_bytes = 2 * sum(math.prod(size) for name, size in weight_shapes(spec).items() if name != "tokens")
@@ -99,10 +107,11 @@ def main(argv=None):
             f"\n| {shape} | 1 client, tokens/s | Of the bandwidth's limit for bf16 | {args.clients} clients, tokens/s |"
         )
         print("|---|---|---|---|")
-        for label, measure, setting in runs:
+        for run in args.runs:
             gc.collect()
             torch.cuda.empty_cache()
-            alone, together = measure(spec, setting, device, args)
+            alone, together = RUNS[run](spec, run, device, args)
+            label = f"Unmoor {run}" if run in FORMATS else f"transformers, {run} cache"
             print(f"| {label} | {alone:.0f} | {alone * bf16_bytes / limit:.0%} | {together:.0f} |", flush=True)
 
 

@@ -39,7 +39,7 @@ SHAPES = {
     ),
     "llama-3-8b": _8B,
     "tiny": replace(
-        _8B, vocab_size=256, hidden_size=64, layers=1, heads=4, kv_heads=1, head_size=16, ffn_size=64, rotary=Rotary(16)
+        _8B, vocab_size=320, hidden_size=64, layers=1, heads=4, kv_heads=1, head_size=16, ffn_size=64, rotary=Rotary(16)
     ),
 }
 # Each format's scheme for the blocks' matrices, and its options for what is still in floats.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.backends.test_arithmetic import SPECS as FAMILIES
-from tests.backends.test_stored import random_quantized
+from tests.backends.test_stored import COMPRESSED, random_quantized
 from tests.tiny import LLAMA, random_graph
 from unmoor.backends.protocol import Span
 from unmoor.model.graph import build_graph
@@ -16,8 +16,9 @@ from unmoor.model.weights import Tensor
 SPECS = {name: spec for name, spec in FAMILIES.items() if name != "wide"}
 SPECS["normed heads, layer norm"] = replace(FAMILIES["gpt"], qk_norm=True, rotary=Rotary(8), norm_plus_one=True)
 TOKENS = np.random.default_rng(0).integers(0, LLAMA.vocab_size, 160).tolist()
+SCHEMES = [*COMPRESSED, Scheme("int4", 24), Scheme("fp8", 128), Scheme("fp8", inputs=Rounding("fp8", 0.004))]
 
-_SCHEMES = {
+_MIXED = {
     "q": Scheme("int4", 32),
     "k": Scheme("int8"),
     "v": Scheme("int8"),
@@ -33,8 +34,8 @@ def quantized_graph(spec=LLAMA):
     rng, weights = np.random.default_rng(0), dict(random_graph(spec, biases=True).weights)
     for name, tensor in list(weights.items()):
         *_, role, kind = name.split(".")
-        if kind == "weight" and role in _SCHEMES:
-            weights[name] = random_quantized(tensor.shape, _SCHEMES[role], rng)
+        if kind == "weight" and role in _MIXED:
+            weights[name] = random_quantized(tensor.shape, _MIXED[role], rng)
     smoothing = rng.uniform(0.5, 2, spec.heads * spec.head_size).astype(np.float32)
     return build_graph(spec, weights | {"layers.0.attention_out.smoothing": Tensor.of(smoothing)})
 

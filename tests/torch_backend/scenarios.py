@@ -9,14 +9,15 @@ import psutil
 
 import unmoor
 from tests import isolation
-from tests.fixtures import CHECKPOINTS, checkpoint_path, expected
+from tests.checkpoint.test_megatron_fixtures import assert_matches, supplied
+from tests.fixtures import checkpoint_path, expected
 from tests.reference import ReferenceBackend
 from tests.torch_backend import models
 from unmoor.backends.devices import place
 from unmoor.backends.protocol import BackendOptions, Pick, Span
 from unmoor.backends.torch.team import Team
 
-FIXTURE = "nemo2-llama3"
+FIXTURE = "nemo1-swiglu-tp2-pp2"
 
 
 def match(device, name, tensor, pipeline):
@@ -39,13 +40,9 @@ def match(device, name, tensor, pipeline):
 
 
 def load_and_match(device, **sizes):
-    model = unmoor.load(checkpoint_path(FIXTURE), dtype="float32", device=device, cache_tokens=4096, **sizes)
-    case = expected(FIXTURE)["cases"][0]
-    np.testing.assert_allclose(
-        model.logits(case["token_ids"]), np.load(CHECKPOINTS / FIXTURE / case["logits"]), atol=1e-4
-    )
-    [output] = model.generate(case["text"], max_tokens=16, temperature=0, ignore_eos=True)
-    assert output.token_ids == case["greedy_ids"]
+    options = {"dtype": "float32", "device": device, "cache_tokens": 4096} | supplied(FIXTURE)
+    model = unmoor.load(checkpoint_path(FIXTURE), **options, **sizes)
+    assert_matches(model, FIXTURE, expected(FIXTURE)["cases"][:1])
     return model
 
 

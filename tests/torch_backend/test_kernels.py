@@ -10,9 +10,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.backends.test_stored import COMPRESSED, random_quantized
+from tests.backends.test_stored import random_quantized
 from tests.tiny import LLAMA, random_graph
-from tests.torch_backend.models import SPECS, all_logits, quantized_graph, row_errors
+from tests.torch_backend.models import SCHEMES, SPECS, all_logits, quantized_graph, row_errors
 from unmoor.backends.protocol import BackendOptions, Span
 from unmoor.backends.torch import functional
 from unmoor.backends.torch.backend import TorchBackend
@@ -20,7 +20,7 @@ from unmoor.backends.torch.device import Device
 from unmoor.backends.torch.matrix import Compressed
 from unmoor.backends.torch.plain import Kernels
 from unmoor.errors import UnmoorError
-from unmoor.model.quantization import Rounding, Scheme
+from unmoor.model.quantization import Scheme
 
 SMALL = replace(LLAMA, layers=1, heads=4, kv_heads=1)
 OPTIONS = BackendOptions(cache_tokens=256)
@@ -61,28 +61,37 @@ def kernels_for(device, native):
     return type(device.kernels)(native)
 
 
-SCHEMES = [*COMPRESSED, Scheme("int4", 24), Scheme("fp8", 128), Scheme("fp8", inputs=Rounding("fp8", 0.004))]
-
-
 @pytest.mark.parametrize(
     ("scheme", "native"), [(s, n) for s in SCHEMES for n in (False, True) if s.element == "fp8" or not n], ids=str
 )
-def test_compressed_products(scheme, native, device, narrow):
+def test_compressed_products(scheme, native, device, gpu, narrow):
     rng, kernels = np.random.default_rng(0), kernels_for(device, native)
-    for tokens, depth, dtype, tolerance in [(3, 650, torch.float32, 2e-5), (70, 200, narrow, 1e-2)]:
+    cases = [(3, 650, torch.float32, 2e-5), (70, 200, narrow, 1e-2)]
+    cases += [(tokens, 1100, narrow, 1e-2) for tokens in (1, 16, 40)] if gpu else []  # the other tiles
+    for tokens, depth, dtype, tolerance in cases:
         tensor = random_quantized((70, depth), scheme, rng)
         weight = Compressed.of([tensor.read_stored()], scheme, device.place)
-        assert weight.codes.nbytes <= 70 * (depth + 127) * (0.5 if scheme.element == "int4" else 1)
+        assert weight.codes.nbytes <= 128 * (depth + 127) * (0.5 if scheme.element == "int4" else 1)
         x, bias = (torch.tensor(rng.standard_normal(shape, np.float32)) for shape in [(tokens, depth), 70])
         x, scales = x.to(dtype), None
         if rounding := scheme.inputs:
-            largest = x.float().abs().amax(1) / functional.LARGEST[rounding.element]
-            scales = (torch.full([tokens], rounding.scale) if rounding.scale else largest).to(device.place)
+            scales = kernels.row_scales(x.to(device.place), rounding.element)
+            scales = torch.full_like(scales, rounding.scale) if rounding.scale else scales
         got = kernels.multiply(weight, bias.to(device.place), x.to(device.place), scales, dtype)
         inputs = functional.rounded(x.float(), rounding) if rounding else x.float()
         wanted = inputs.numpy() @ tensor.read().T + bias.numpy()
         loose = native and rounding and device.place.type == "cuda"  # FP8 tensor cores keep about 14 bits of a sum
         assert row_errors(got.float().cpu().numpy(), wanted).max() < max(tolerance, 1e-3 if loose else 0)
+
+
+def test_bytes_may_have_zero_points(device):
+    rng, scheme = np.random.default_rng(0), Scheme("int8", 64)
+    stored = random_quantized((40, 200), scheme, rng).read_stored()
+    stored = replace(stored, zeros=rng.integers(-128, 128, stored.scales.shape, np.int8))
+    weight, x = Compressed.of([stored], scheme, device.place), rng.standard_normal((2, 200), np.float32)
+    for kernels in (device.kernels, Kernels()):
+        got = kernels.multiply(weight, None, torch.tensor(x, device=device.place), None, torch.float32)
+        assert row_errors(got.cpu().numpy(), x @ stored.expand(scheme).T).max() < 1e-5
 
 
 @pytest.mark.parametrize("element", ["int8", "fp8"])
@@ -106,7 +115,7 @@ def test_loading_accepts_right_kernels(device):
     assert TorchBackend(graph, BackendOptions(dtype="float16", cache_tokens=1), device).block_count == 1
 
 
-@pytest.mark.parametrize("kernel", ["norm", "activate", "store", "attend", "multiply"])
+@pytest.mark.parametrize("kernel", ["norm", "activate", "store", "attend", "row_scales", "multiply"])
 def test_loading_refuses_a_kernel_that_gets_one_row_wrong(kernel):
     def faulty(*arguments):
         result = getattr(Kernels(), kernel)(*arguments)

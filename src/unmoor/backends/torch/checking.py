@@ -21,7 +21,7 @@ _TOLERANCE = 0.05
 
 
 def trial_steps(spec: Spec, block_size: int) -> list[list[Span]]:
-    """A step for each size of the kernels' tiles: two prompts, more of one, and then a token of both."""
+    """A step for each size of the kernels' tiles: two prompts, more of one, and two decode steps."""
     blocks = range(TRIAL_TOKENS // block_size)[::-1]
     long, short = blocks[len(blocks) // 4 :], blocks[: len(blocks) // 4]
 
@@ -29,9 +29,10 @@ def trial_steps(spec: Spec, block_size: int) -> list[list[Span]]:
         start, stop = min(start, spec.context_length - 1) if spec.causal else 0, min(stop, spec.context_length)
         return Span([(position * 7919 + held[0]) % spec.vocab_size for position in range(start, stop)], start, held, 1)
 
+    prompts = [span(0, 90, long), span(0, 5, short)]
     if not spec.causal:
-        return [[span(0, 90, long), span(0, 5, short)], [span(0, 40, long)], [span(0, 3, long)]]
-    return [[span(0, 90, long), span(0, 5, short)], [span(90, 130, long)], [span(130, 132, long), span(5, 6, short)]]
+        return [prompts, [span(0, 40, long)], [span(0, 12, long)], [span(0, 3, long)]]
+    return [prompts, [span(90, 130, long)], [span(130, 142, long)], [span(142, 144, long), span(5, 6, short)]]
 
 
 def compare(what: str, got: Tensor, wanted: Tensor) -> None:
@@ -76,11 +77,14 @@ class CheckedKernels(Kernels):
     def attend(self, spec: Spec, op: Attention, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
         return self._check("attend", (batch.shape, op.window), spec, op, q, batch, cache)
 
+    def row_scales(self, x: Tensor, element: str) -> Tensor:
+        return self._check("row_scales", (x.shape, element), x, element)
+
     def multiply(
         self, weight: Compressed, bias: Tensor | None, x: Tensor, input_scales: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         scheme, rounding = weight.scheme, weight.scheme.inputs
-        form = scheme.element, scheme.group, rounding and (rounding.element, rounding.scale is None)
+        form = scheme.element, weight.scales_per_slab, rounding and (rounding.element, rounding.scale is None)
         key = form, weight.codes.shape, weight.zeros is None, bias is None, len(x).bit_length()
         return self._check("multiply", key, weight, bias, x, input_scales, dtype)
 

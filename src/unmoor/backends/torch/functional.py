@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from unmoor.backends.torch.grids import LIMITS
 from unmoor.model.graph import Activate, Attention
 from unmoor.model.quantization import Rounding
 from unmoor.model.spec import Activation, Experts, Rotary, Spec
@@ -17,7 +18,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
 }
-LARGEST = {"int8": 127.0, "fp8": 448.0}
 
 # A tensor by its name in the graph, such as "tokens.weight", or None if the model has none.
 Lookup = Callable[[str], Tensor | None]
@@ -104,11 +104,17 @@ def route(experts: Experts, scores: Tensor) -> tuple[Tensor, Tensor]:
 
 def rounded(x: Tensor, rounding: Rounding) -> Tensor:
     """What is left of `x` after rounding. No gradient passes through it."""
-    y, largest = x.detach().float(), LARGEST[rounding.element]
-    scale = rounding.scale or (y.abs().amax(-1, keepdim=True) / largest).clamp(min=1e-30)
+    y = x.detach().float()
+    scale = rounding.scale or row_scales(y, rounding.element)
     return (snap(y / scale, rounding.element) * scale).to(x.dtype)
+
+
+def row_scales(x: Tensor, element: str) -> Tensor:
+    """`[..., 1]`, in float32: what makes each row's largest magnitude the largest int8 or FP8 value."""
+    return (x.abs().amax(-1, keepdim=True).float() / LIMITS[element][1]).clamp(min=1e-30)
 
 
 def snap(x: Tensor, element: str) -> Tensor:
     """The nearest int8 or FP8 values, in float32."""
-    return x.round().clamp(-128, 127) if element == "int8" else x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    x = x.clamp(*LIMITS[element])
+    return x.round() if element == "int8" else x.to(torch.float8_e4m3fn).float()

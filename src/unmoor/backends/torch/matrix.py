@@ -1,62 +1,88 @@
 """Linear layers on the device. Quantized ones stay compressed there."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from unmoor.backends.protocol import BackendOptions
 from unmoor.backends.torch.arrays import from_numpy
+from unmoor.backends.torch.grids import Grid
 from unmoor.model import weights as stored
 from unmoor.model.quantization import Quantized, Scheme
 from unmoor.model.weights import QuantizedTensor, Weights
 
-RUN = 64  # inputs that a kernel multiplies at once. Rows are padded to two runs, which share bytes if they are int4
-BAND = 4096  # rows to hold in float32 at once
-_INT4_GROUP = 32
-_INT4_SPANS = (1.0, 0.95, 0.9, 0.85)  # of a group's range, for its grid to cover
+SLAB = 128  # inputs, for which all the rows' codes lie together, so that kernels read long stretches of memory
+_BAND = 1024  # rows to hold in float32 at once
+_GRIDS = {
+    "int8": Grid("int8", None, torch.float32),
+    "int4": Grid("int4", 32, torch.bfloat16, tries=6, zero_points=True),  # a kernel holds its scales in 16 bits
+}
 
 
 @dataclass(frozen=True)
 class Compressed:
+    """Outputs and inputs are both padded to whole slabs.
+
+    For int4, each 16 bits hold a code from each quarter of the slab, and a scale's last 4 bits hold its zero point.
+    Both have had 8 added. Scales that were saved in 16 bits do not use those last bits.
+    """
+
     scheme: Scheme
+    outputs: int
     depth: int
-    codes: Tensor  # int8; or uint8, for FP8's bits and for two int4 codes that have had 8 added
-    scales: Tensor  # [out, groups], float32
-    zeros: Tensor | None
+    codes: Tensor  # [slabs, out, ...]: int8, uint8 for FP8's bits, or int32 for eight int4 codes
+    scales: Tensor  # [slabs, out, equal stretches of a slab], float32; or [out], for bytes that need no more than that
+    zeros: Tensor | None = None  # for bytes, in the shape of the scales
 
     @classmethod
     def of(cls, parts: Sequence[Quantized], scheme: Scheme, place: torch.device) -> "Compressed":
-        bits = [from_numpy(part.codes.view(np.int8)).to(place) for part in parts]
-        depth = bits[0].shape[1]
-        codes = pad(torch.cat(bits), (0, -depth % (2 * RUN)))
-        if scheme.element == "int4":
-            low, high = (codes + 8).view(torch.uint8).unflatten(1, (-1, 2, RUN)).unbind(2)
-            codes = (low | high << 4).flatten(1)
-        scales, zeros = np.concatenate([part.scales for part in parts]), None
-        if any(part.zeros is not None for part in parts):
-            filled = [np.zeros(p.scales.shape, np.int8) if p.zeros is None else p.zeros for p in parts]
-            zeros = from_numpy(np.concatenate(filled)).to(place)
+        def joined(arrays: Iterable[NDArray[Any]]) -> Tensor:
+            return pad(torch.cat([from_numpy(array).to(place) for array in arrays]), (0, 0, 0, -outputs % SLAB))
+
+        def in_slabs(rows: Tensor) -> Tensor:
+            return rows.unflatten(1, (slabs, -1)).transpose(0, 1).contiguous()
+
+        outputs, depth = sum(len(part.codes) for part in parts), parts[0].codes.shape[1]
+        slabs, scales = math.ceil(depth / SLAB), joined(part.scales for part in parts)
+        zeros = joined(np.zeros(part.scales.shape, np.int8) if part.zeros is None else part.zeros for part in parts)
+        codes = in_slabs(pad(joined(part.codes.view(np.int8) for part in parts), (0, -depth % SLAB)))
         codes = codes.view(torch.uint8) if scheme.element == "fp8" else codes
-        return cls(scheme, depth, codes, from_numpy(scales).to(place), zeros)
+        if scheme.element != "int4" and scales.shape[1] == 1 and not zeros.any():
+            return cls(scheme, outputs, depth, codes, scales.flatten())
+        group = scheme.group or slabs * SLAB
+        starts = torch.arange(0, slabs * SLAB, math.gcd(group, SLAB), device=place).clamp(max=depth - 1)
+        scales, zeros = in_slabs(scales[:, starts // group]), in_slabs(zeros[:, starts // group])
+        if scheme.element != "int4":
+            return cls(scheme, outputs, depth, codes, scales, zeros if zeros.any() else None)
+        first, second, third, fourth = (codes + 8).view(torch.uint8).chunk(4, 2)
+        words = torch.stack([first | second << 4, third | fourth << 4], 3).flatten(2).view(torch.int32)
+        return cls(scheme, outputs, depth, words, (scales.view(torch.int32) & ~15 | zeros + 8).view(torch.float32))
+
+    @property
+    def scales_per_slab(self) -> int:
+        return self.scales.shape[2] if self.scales.ndim == 3 else 0
 
     def bands(self) -> Iterator[Tensor]:
         """The weights in float32, some rows at a time."""
-        groups = torch.arange(self.depth, device=self.codes.device) // (self.scheme.group or self.depth)
-        for start in range(0, len(self.codes), BAND):
-            rows = slice(start, start + BAND)
-            codes = self.codes[rows]
+        all_scales = self.scales if self.scales_per_slab else self.scales[None, :, None]
+        for start in range(0, self.outputs, _BAND):
+            rows = slice(start, min(start + _BAND, self.outputs))
+            codes, scales = self.codes[:, rows], all_scales[:, rows, :, None]
+            zeros = 0 if self.zeros is None else self.zeros[:, rows, :, None]
             if self.scheme.element == "int4":
-                pairs = codes.unflatten(1, (-1, RUN))
-                codes = torch.stack([pairs & 15, pairs >> 4], 2).flatten(1).view(torch.int8) - 8
+                codes = torch.cat([codes.view(torch.int16) >> shift & 15 for shift in (0, 4, 8, 12)], 2)
+                zeros = scales.view(torch.int32) & 15
             values = (codes.view(torch.float8_e4m3fn) if self.scheme.element == "fp8" else codes).float()
-            values = values[:, : self.depth]
-            if self.zeros is not None:
-                values = values - self.zeros[rows, groups]
-            yield values * self.scales[rows, groups]
+            values = (values.unflatten(2, (scales.shape[2], -1)) - zeros) * scales
+            yield values.transpose(0, 1).flatten(1)[:, : self.depth]
 
 
 @dataclass(frozen=True)
@@ -108,34 +134,26 @@ def read(tensor: stored.Tensor, place: torch.device, dtype: torch.dtype | None) 
     return from_numpy(tensor.read()).to(place, dtype)
 
 
-def rounded_on_load(element: str | None, place: torch.device, layer: str, tensor: stored.Tensor) -> stored.Tensor:
-    """`--quantize`. Routers are never rounded, and the head keeps 8 bits: errors there cost the most."""
-    if element is None or layer.endswith("router") or isinstance(tensor, QuantizedTensor):
+def rounded_on_load(options: BackendOptions, place: torch.device, layer: str, tensor: stored.Tensor) -> stored.Tensor:
+    if (element := options.element_for(layer)) is None or isinstance(tensor, QuantizedTensor):
         return tensor
-    narrow = element == "int4" and not layer.startswith("head")
+    grid = _GRIDS[element]
 
     def read_stored() -> Quantized:
-        bands = [(_to_int4 if narrow else _to_int8)(band.float()) for band in read(tensor, place, None).split(BAND)]
+        bands = [_round(band.float(), grid) for band in read(tensor, place, None).split(_BAND)]
         return Quantized(*(torch.cat(parts).cpu().numpy() for parts in zip(*bands, strict=True)))
 
-    return QuantizedTensor.lazy(tensor.shape, Scheme("int4", _INT4_GROUP) if narrow else Scheme("int8"), read_stored)
+    return QuantizedTensor.lazy(tensor.shape, Scheme(element, grid.group), read_stored)
 
 
-def _to_int8(weight: Tensor) -> tuple[Tensor, ...]:
-    scales = (weight.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
-    return (weight / scales).round().to(torch.int8), scales
-
-
-def _to_int4(weight: Tensor) -> tuple[Tensor, ...]:
-    """Each group takes the grid that fits it best."""
-    groups = pad(weight, (0, -weight.shape[1] % _INT4_GROUP)).unflatten(1, (-1, _INT4_GROUP))
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    best: list[Tensor] = []
-    for span in _INT4_SPANS:
-        scales = (span * (high - low) / 15).clamp(min=1e-30)
-        zeros = (-0.5 - (low + high) / 2 / scales).round().clamp(-8, 7)
-        codes = ((groups / scales).round() + zeros).clamp(-8, 7)
-        fit = [((codes - zeros) * scales - groups).square().sum(2, keepdim=True), codes, scales, zeros]
-        best = [torch.where(fit[0] < best[0], new, old) for new, old in zip(fit, best, strict=True)] if best else fit
-    _, codes, scales, zeros = (part.flatten(1) for part in best)
-    return codes[:, : weight.shape[1]].to(torch.int8), scales, zeros.to(torch.int8)
+def _round(weight: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, scales and zero points. Each group takes the candidate that fits it best."""
+    (rows, depth), group = weight.shape, grid.group or weight.shape[1]
+    columns = pad(weight, (0, -depth % group)).view(-1, group).T
+    scales, zeros = (part[:, None] for part in grid.candidates(columns))
+    aims = columns / scales
+    levels = grid.snapper(zeros)(aims, torch.empty_like(aims))
+    best = (aims.sub_(levels).square_().sum(1, keepdim=True) * scales.square()).argmin(0, keepdim=True)
+    levels, scales, zeros = (part.take_along_dim(best, 0)[0] for part in (levels, scales, zeros))
+    codes = (levels + zeros).T.reshape(rows, -1)[:, :depth]
+    return codes.to(torch.int8), scales.view(rows, -1), zeros.view(rows, -1).to(torch.int8)

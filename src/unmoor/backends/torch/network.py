@@ -30,7 +30,7 @@ class Network:
         loaded = {name for names in linears for name in names}
         self._tensors: dict[str, Tensor] = {}
         for name, tensor in weights.items():
-            if name == "tokens.weight" and _shares_table(graph):
+            if name == "tokens.weight" and head_is_table(graph):
                 table = self._matrices["head",][0].weight
                 assert isinstance(table, Tensor)
                 self._tensors[name] = table
@@ -95,16 +95,15 @@ class Network:
     def _multiply(self, matrix: Matrix, x: Tensor, divided: bool) -> Tensor:
         weight = matrix.weight
         if matrix.smoothing is not None:
-            x = x * matrix.smoothing
+            x = torch.mul(x, matrix.smoothing, out=torch.empty_like(x))  # in one kernel, and in the type of `x`
         if isinstance(weight, Tensor):
             return torch.nn.functional.linear(x.to(weight.dtype), weight, matrix.bias).to(self.dtype)
         scales = None
         if matrix.input_scale is not None:
-            scales = matrix.input_scale.expand(len(x))
+            scales = matrix.input_scale.expand(len(x), 1)
         elif rounding := weight.scheme.inputs:
-            largest = torch.linalg.vector_norm(x, torch.inf, 1, dtype=torch.float32)
-            largest = self._peers.largest(largest) if divided else largest
-            scales = (largest / functional.LARGEST[rounding.element]).clamp(min=1e-30)
+            scales = self.kernels.row_scales(x, rounding.element)
+            scales = self._peers.largest(scales) if divided else scales
         return self.kernels.multiply(weight, matrix.bias, x, scales, self.dtype)
 
     def _mix(self, op: Mixture, values: dict[str, Tensor], batch: Batch) -> Tensor:
@@ -122,6 +121,6 @@ class Network:
         return result
 
 
-def _shares_table(graph: Graph) -> bool:
+def head_is_table(graph: Graph) -> bool:
     head = graph.weights.get("head.weight")
     return graph.spec.tied_embeddings and head is not None and not isinstance(head, QuantizedTensor)

@@ -87,6 +87,5 @@ class Announcer:
         dist.broadcast(numbers, 0, self._group)
         return Step(Shape(tokens, tiles, outputs, bool(decoding), bool(headed)), numbers.numpy()), fed
 
-    def part(self) -> None:
-        """Waits until every rank knows of the end, so that none takes another's leaving for a failure."""
-        dist.all_reduce(self._header, group=self._group)
+    def await_all(self) -> None:
+        dist.all_reduce(torch.zeros(1), group=self._group)

@@ -23,7 +23,7 @@ class Cache:
     def write(self, slots: Tensor, parts: tuple[Tensor, Tensor]) -> None:
         for index, part in enumerate(parts):
             if self.scales:
-                part = (part / self.scales[index]).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+                part = functional.snap(part / self.scales[index], "fp8").to(torch.float8_e4m3fn).view(torch.uint8)
             self.data[index, slots] = part.to(self.data.dtype)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,12 +62,15 @@ class Kernels:
             result[row:done] = functional.attend(spec, op, q[row:done].float(), keys, values)
         return result
 
+    def row_scales(self, x: Tensor, element: str) -> Tensor:
+        return functional.row_scales(x, element)
+
     def multiply(
         self, weight: Compressed, bias: Tensor | None, x: Tensor, input_scales: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """`input_scales`, `[tokens]`, are given if the scheme rounds its inputs."""
+        """`input_scales`, `[tokens, 1]`, are given if the scheme rounds its inputs."""
         x = x.float()
         if weight.scheme.inputs and input_scales is not None:
-            x = functional.snap(x / input_scales[:, None], weight.scheme.inputs.element) * input_scales[:, None]
+            x = functional.snap(x / input_scales, weight.scheme.inputs.element) * input_scales
         y = torch.cat([x @ band.T for band in weight.bands()], 1)
         return (y if bias is None else y + bias).to(dtype)

@@ -10,24 +10,24 @@ from torch import Tensor
 
 from unmoor.backends.protocol import BackendOptions
 from unmoor.backends.sharding import shard
+from unmoor.backends.sizing import Sizing
+from unmoor.backends.torch import sampler
 from unmoor.backends.torch.batch import DECODE_SIZES, Batch, Packer, Shape, Step
 from unmoor.backends.torch.checking import TRIAL_TOKENS, CheckedKernels, compare, trial_steps
 from unmoor.backends.torch.device import Device
 from unmoor.backends.torch.matrix import rounded_on_load
-from unmoor.backends.torch.network import Network
+from unmoor.backends.torch.network import Network, head_is_table
 from unmoor.backends.torch.peers import Peers
 from unmoor.backends.torch.plain import Cache
-from unmoor.errors import UnmoorError
 from unmoor.model.graph import Attention, Graph
 from unmoor.model.weights import QuantizedTensor
 
 _BLOCK_SIZE, _STEP_TOKENS = 32, 2048
-_SAMPLING_BYTES = 48  # for each logit of a step, at most: sorting takes the most
 
 
 class Rank:
     def __init__(self, whole: Graph, options: BackendOptions, device: Device, peers: Peers) -> None:
-        graph = shard(whole, peers.share, functools.partial(rounded_on_load, options.quantize, device.place))
+        graph = shard(whole, peers.share, functools.partial(rounded_on_load, options, device.place))
         spec, place = graph.spec, device.place
         if options.kv_cache == "fp8" and not spec.cache_scales:
             spec = replace(spec, cache_scales=((1.0, 1.0),) * spec.layers)
@@ -37,12 +37,13 @@ class Rank:
         self.max_step_outputs = DECODE_SIZES[-1] if spec.causal else self.max_step_tokens
 
         dtype = getattr(torch, options.dtype or whole.weights["tokens.weight"].dtype.name)
-        _check_room(graph, options, device.free_memory() // peers.neighbours)
+        sizing = Sizing(options, device.cache_share, "Split the model with --tensor-parallel")
+        sizing.check_weights(_weight_bytes(graph, options), device.free_memory() // peers.neighbours)
         self._network = Network(graph, place, dtype, options.dtype is not None, device.kernels, peers)
         self.states = torch.zeros(self.max_step_tokens, spec.hidden_size, device=place)
         self.logits = torch.empty(self.max_step_outputs, spec.vocab_size if graph.head else 0, device=place)
         layers = [op.layer for op in graph.body if isinstance(op, Attention)]
-        self.block_count = peers.least(self._count_blocks(options, len(layers)), place)
+        self.block_count = peers.least(self._count_blocks(sizing, len(layers)), place)
         spare_block = max(self.block_count, TRIAL_TOKENS // self.block_size)
         self._allocate_caches(layers, (spare_block + 1) * self.block_size)
 
@@ -109,25 +110,16 @@ class Rank:
             results.append(output[: step.shape.tokens].clone())
         compare("a recorded decode step", results[1], results[0])
 
-    def _count_blocks(self, options: BackendOptions, layers: int) -> int:
+    def _count_blocks(self, sizing: Sizing, layers: int) -> int:
         spec = self._spec
         if not spec.causal:
             return 2 * self.max_step_tokens
-        widest = max(2 * spec.ffn_size, 3 * spec.heads * spec.head_size, spec.hidden_size)
-        working = 16 * self.max_step_tokens * widest + _SAMPLING_BYTES * self.logits.numel()
-        room = max(0, self._device.free_memory() // self._peers.neighbours - working)
-        per_token = 2 * layers * spec.kv_heads * spec.head_size * self._cache_dtype().itemsize
-        if options.cache_tokens is None:
-            affordable = int(self._device.cache_share * options.memory_share * room) // per_token
-            blocks = min(
-                affordable // self.block_size, self.max_step_outputs * (spec.context_length // _BLOCK_SIZE + 1)
-            )
-            if not blocks:
-                raise UnmoorError(f"The weights leave no memory for the KV cache. {_remedy(options)}")
-            return blocks
-        if not 0 < options.cache_tokens <= room // per_token:
-            raise UnmoorError(f"cache_tokens must be from 1 to {room // per_token}, which fills the free memory.")
-        return math.ceil(options.cache_tokens / self.block_size)
+        widest = max(2 * spec.ffn_size, 3 * spec.heads * spec.head_size, 2 * spec.hidden_size)
+        values = 4 * self.max_step_tokens * widest * self._network.dtype.itemsize  # this layer's, and the last one's
+        left = self._device.free_memory() // self._peers.neighbours - values - sampler.working_bytes(self.logits)
+        token_bytes = 2 * layers * spec.kv_heads * spec.head_size * self._cache_dtype().itemsize
+        useful_tokens = self.max_step_outputs * (spec.context_length + self.block_size)
+        return sizing.count_blocks(left, token_bytes, self.block_size, useful_tokens)
 
     def _cache_dtype(self) -> torch.dtype:
         return torch.uint8 if self._spec.cache_scales else self._network.dtype
@@ -143,24 +135,14 @@ class Rank:
             self._network.caches[layer] = Cache(data[index % count], scales)
 
 
-def _check_room(graph: Graph, options: BackendOptions, free: int) -> None:
+def _weight_bytes(graph: Graph, options: BackendOptions) -> float:
     needed = 0.0
     for name, tensor in graph.weights.items():
         if isinstance(tensor, QuantizedTensor):
-            size = (0.5 if tensor.scheme.element == "int4" else 1) + 5 / (tensor.scheme.group or tensor.shape[1])
-        elif name == "head.weight" and graph.spec.tied_embeddings and "tokens.weight" in graph.weights:
+            size = (0.5 if tensor.scheme.element == "int4" else 1) + 4 / (tensor.scheme.group or tensor.shape[1])
+        elif name == "tokens.weight" and head_is_table(graph):
             size = 0
         else:
             size = getattr(torch, options.dtype or tensor.dtype.name).itemsize
         needed += size * math.prod(tensor.shape)
-    if needed > free:
-        raise UnmoorError(
-            f"The weights need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {_remedy(options)}"
-        )
-
-
-def _remedy(options: BackendOptions) -> str:
-    split = "split the model with --tensor-parallel"
-    return (
-        f"Free some memory, or {split}." if options.quantize == "int4" else f"Try --quantize int8 or int4, or {split}."
-    )
+    return needed

@@ -11,6 +11,13 @@ from torch import Tensor
 from unmoor.backends.protocol import Choice, Pick
 from unmoor.backends.torch.device import Device
 
+_MOST_DRAWN = 64  # rows at once: sorting them takes about 48 bytes for each logit
+
+
+def working_bytes(logits: Tensor) -> int:
+    """The most that `choose` needs: three copies of the logits, and room to sort some."""
+    return 3 * logits.nbytes + 48 * logits[:_MOST_DRAWN].numel()
+
 
 class Chosen(NamedTuple):
     token_ids: Tensor
@@ -21,9 +28,11 @@ def choose(device: Device, logits: Tensor, picks: Sequence[Pick]) -> Chosen:
     """Leaves the logits unchanged."""
     scores = _constrained(device, logits, picks)
     best, tokens = scores.max(1)
-    if drawn := [row for row, pick in enumerate(picks) if pick.temperature and pick.forced is None]:
-        rows = device.upload(np.array(drawn, np.int64))
-        tokens = tokens.index_copy(0, rows, _draw(device, scores[rows] - best[rows, None], [picks[r] for r in drawn]))
+    drawn = [row for row, pick in enumerate(picks) if pick.temperature and pick.forced is None]
+    for start in range(0, len(drawn), _MOST_DRAWN):
+        some = drawn[start : start + _MOST_DRAWN]
+        rows = device.upload(np.array(some, np.int64))
+        tokens.index_copy_(0, rows, _draw(device, scores[rows] - best[rows, None], [picks[row] for row in some]))
     tokens = torch.where(best.isfinite(), tokens, -1)
     if any(pick.forced is not None for pick in picks):
         forced = device.upload(np.array([-1 if pick.forced is None else pick.forced for pick in picks], np.int64))

@@ -48,6 +48,8 @@ def _work(commands: Connection, orders: "Orders") -> None:
     device = orders.placement.device_of(orders.launch.local_rank)
     _meet(orders, device)
     announcer = Announcer()
+    announcer.await_all()  # meeting through NCCL waits for nobody, and a slow start must not count as silence
+    _watch_peers()
     peers = Peers.join(orders.placement.tensor_parallel, orders.launch.local_ranks if device == "cpu" else 1)
     try:
         backend = TorchBackend(orders.open_graph(), orders.options, device, peers, announcer.announce)
@@ -63,7 +65,7 @@ def _work(commands: Connection, orders: "Orders") -> None:
     else:
         _lead(commands, backend, announcer)
     _parting.set()
-    announcer.part()
+    announcer.await_all()  # so that none takes another's leaving for a failure
 
 
 def _meet(orders: "Orders", device: str) -> None:
@@ -79,10 +81,16 @@ def _meet(orders: "Orders", device: str) -> None:
         torch.cuda.set_device(device)
     library = "gloo" if device == "cpu" else "nccl"
     dist.init_process_group(library, store=store, rank=launch.rank, world_size=launch.ranks, timeout=_SLOWEST_LOAD)
+
+
+def _watch_peers() -> None:
+    """An idle rank would not otherwise notice that a rank on another machine has gone."""
+    import torch
+    import torch.distributed as dist
+
     pulse = dist.new_group(backend="gloo", timeout=_SILENCE)
 
     def feel_pulse() -> None:
-        """An idle rank would not otherwise notice that a rank on another machine has gone."""
         while True:
             dist.all_reduce(torch.zeros(1), group=pulse)
             time.sleep(_PULSE_SECONDS)

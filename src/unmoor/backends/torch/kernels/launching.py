@@ -8,17 +8,17 @@ from triton import cdiv, next_power_of_2
 
 from unmoor.backends.torch.batch import Batch, tile_rows
 from unmoor.backends.torch.functional import Lookup
+from unmoor.backends.torch.grids import LIMITS
 from unmoor.backends.torch.kernels import attention, matmul, rows
-from unmoor.backends.torch.matrix import RUN, Compressed
+from unmoor.backends.torch.matrix import Compressed
 from unmoor.backends.torch.plain import Cache, Kernels
 from unmoor.model.graph import Activate, Attention
 from unmoor.model.spec import Spec
 
 _ELEMENTS = 1024  # that a program of a row kernel takes, unless a row is longer
-_BUSY = 512  # programs, enough to fill the largest GPUs. A small step is cut into parts to come near it
-_MOST_KEY_PARTS, _MOST_DEPTH_PARTS = 16, 8
+_BUSY_WARPS = 1536  # enough to fill the largest GPUs. A small step is cut into parts to come near it
+_MOST_KEY_PARTS, _MOST_DEPTH_PARTS = 32, 8
 _KEY_TILE_BYTES = 16384
-_OUTPUTS = 64  # the fewest that Hopper's tensor cores take at once
 
 
 class TritonKernels(Kernels):
@@ -58,10 +58,9 @@ class TritonKernels(Kernels):
     def attend(self, spec: Spec, op: Attention, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
         shape, width, columns = batch.shape, spec.head_size, max(16, next_power_of_2(spec.head_size))
         out = results = q.new_empty(len(q), spec.heads * width)
-        parts, log_sums = 1, None
-        if shape.decoding:
-            most = min(_MOST_KEY_PARTS, cdiv(spec.context_length, 128))
-            parts = min(most, cdiv(_BUSY, shape.tiles * spec.kv_heads))
+        most = min(_MOST_KEY_PARTS, cdiv(spec.context_length, 128)) if shape.decoding else 1
+        parts, log_sums = min(most, cdiv(_BUSY_WARPS, 4 * shape.tiles * spec.kv_heads)), None
+        if parts > 1:
             results = q.new_empty((len(q), spec.heads, parts, width), dtype=torch.float32)
             log_sums = results.new_empty(results.shape[:-1])
         key_scale, value_scale = cache.scales or (1.0, 1.0)
@@ -70,49 +69,64 @@ class TritonKernels(Kernels):
             min(op.window or spec.context_length, spec.context_length), float(op.scale * key_scale), float(value_scale),
             KV_HEADS=spec.kv_heads, GROUP=spec.heads // spec.kv_heads, WIDTH=width, BLOCK_SIZE=batch.block_size,
             CAUSAL=spec.causal, NATIVE_FP8=self._native_fp8, ROWS=tile_rows(spec, shape.decoding), COLUMNS=columns,
-            KEYS=max(16, min(64, _KEY_TILE_BYTES // (columns * q.element_size()))), num_stages=2,
+            KEYS=max(16, min(64, _KEY_TILE_BYTES // (columns * q.element_size()))), num_warps=4, num_stages=2,
         )  # fmt: skip
-        if shape.decoding:
+        if parts > 1:
             attention.merge[len(q) * spec.heads,](
                 results, log_sums, out, parts, WIDTH=width, PARTS=_MOST_KEY_PARTS, COLUMNS=columns
             )
+        return out
+
+    def row_scales(self, x: Tensor, element: str) -> Tensor:
+        out, largest = x.new_empty((len(x), 1), dtype=torch.float32), float(LIMITS[element][1])
+        rows.row_scales[len(x),](x, out, WIDTH=x.shape[1], LARGEST=largest, SIZE=4 * _ELEMENTS, num_warps=8)
         return out
 
     def multiply(
         self, weight: Compressed, bias: Tensor | None, x: Tensor, input_scales: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         x = x.to(dtype) if input_scales is None else self._round_inputs(weight, x, input_scales, dtype)
-        (outputs, row_bytes), groups, tokens = weight.codes.shape, weight.scales.shape[1], len(x)
-        tile = 16 if tokens <= 16 else 64 if tokens <= 64 or dtype == torch.float32 else 128
-        grid = cdiv(tokens, tile), cdiv(outputs, _OUTPUTS)
-        out = results = x.new_empty((tokens, outputs), dtype=dtype)
-        parts = 1
-        if tokens <= 64:
-            parts = min(_MOST_DEPTH_PARTS, cdiv(_BUSY, grid[1]), cdiv(weight.depth, 8 * RUN))
-            results = x.new_empty((parts, tokens, outputs), dtype=torch.float32)
-        group = weight.scheme.group if groups > 1 else 0
+        slabs, outputs, tokens = len(weight.codes), weight.outputs, len(x)
+        tile = _product_tile(tokens, x.dtype)
+        grid = cdiv(tokens, tile["TOKENS"]), cdiv(outputs, tile["OUTPUTS"])
+        parts = min(_MOST_DEPTH_PARTS, cdiv(_BUSY_WARPS, tile["num_warps"] * math.prod(grid)), cdiv(slabs, 4))
+        out = x.new_empty((tokens, outputs), dtype=dtype)
+        results = out if parts == 1 else x.new_empty((parts, tokens, outputs), dtype=torch.float32)
         matmul.multiply[(*grid, parts)](
-            x, input_scales, weight.codes, weight.scales, weight.zeros, bias, results,
-            tokens, outputs, weight.depth, row_bytes, groups,
-            ELEMENT=weight.scheme.element, GROUP=group, STRETCH=math.gcd(group or 0, RUN),
-            PER_ROW=0 if input_scales is None else input_scales.stride(0), NATIVE_FP8=self._native_fp8,
-            TOKENS=tile, OUTPUTS=_OUTPUTS, num_stages=4 if tile == 16 else 2,
+            x, input_scales, weight.codes, weight.scales, weight.zeros, bias, results, tokens, outputs, weight.depth,
+            ELEMENT=weight.scheme.element, SCALES=weight.scales_per_slab,
+            PER_ROW=0 if input_scales is None else input_scales.stride(0), NATIVE_FP8=self._native_fp8, **tile,
         )  # fmt: skip
-        if results is not out:
-            matmul.add_parts[cdiv(out.numel(), _ELEMENTS),](results, out, out.numel(), parts, SIZE=_ELEMENTS)
+        if parts > 1:
+            matmul.add_parts[cdiv(out.numel(), _ELEMENTS),](
+                results, out, out.numel(), parts, PARTS=_MOST_DEPTH_PARTS, SIZE=_ELEMENTS
+            )
         return out
 
     def _round_inputs(self, weight: Compressed, x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """To bytes, where the GPU can multiply those by the codes as they are."""
         assert weight.scheme.inputs
         element = weight.scheme.inputs.element
-        if element == weight.scheme.element and weight.scales.shape[1] == 1 and weight.zeros is None:
+        if element == weight.scheme.element and not weight.scales_per_slab:
             dtype = torch.int8 if element == "int8" else torch.uint8 if self._native_fp8 else dtype
         out = torch.empty_like(x, dtype=dtype)
         rows.round_inputs[cdiv(x.numel(), _ELEMENTS),](
             x, scales, out, len(x), WIDTH=x.shape[1], ELEMENT=element, PER_ROW=scales.stride(0), SIZE=_ELEMENTS
         )
         return out
+
+
+def _product_tile(tokens: int, dtype: torch.dtype) -> dict[str, int]:
+    """Each fits the smaller GPUs' 99 KB of shared memory."""
+    is_widened = dtype.itemsize > 1
+    if dtype == torch.float32 or (is_widened and tokens <= 16):
+        # Four warps would take Hopper's larger instruction, which is waited for each time if weights are in registers.
+        return {"TOKENS": 8 if tokens <= 8 else 16, "OUTPUTS": 32, "num_warps": 2, "num_stages": 4}
+    if tokens <= 16:
+        return {"TOKENS": 16, "OUTPUTS": 64, "num_warps": 4, "num_stages": 4}
+    if tokens <= 64:
+        return {"TOKENS": 64, "OUTPUTS": 64, "num_warps": 4, "num_stages": 3}
+    return {"TOKENS": 128, "OUTPUTS": 128, "num_warps": 8, "num_stages": 2 if is_widened else 3}
 
 
 def _norm_settings(spec: Spec, width: int) -> dict[str, int]:

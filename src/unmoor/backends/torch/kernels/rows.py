@@ -109,6 +109,16 @@ def store(
     tl.store(values + at - KV_HEADS * WIDTH, x, inside & is_value)
 
 
+@triton.jit
+def row_scales(source, out, WIDTH: tl.constexpr, LARGEST: tl.constexpr, SIZE: tl.constexpr):
+    row, largest = tl.program_id(0), tl.zeros([SIZE], tl.float32)
+    for start in tl.static_range(0, WIDTH, SIZE):
+        column = start + tl.arange(0, SIZE)
+        x = tl.load(source + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+        largest = tl.maximum(largest, tl.abs(x))
+    tl.store(out + row, tl.maximum(tl.div_rn(tl.max(largest, 0), LARGEST), 1e-30))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def round_inputs(
     source, scales, out, rows, WIDTH: tl.constexpr, ELEMENT: tl.constexpr, PER_ROW: tl.constexpr, SIZE: tl.constexpr
