@@ -4,6 +4,7 @@ A block holds a head's keys as one panel whose outputs are tokens, and its value
 """
 
 import math
+from typing import NamedTuple
 
 from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2, nearest_float8
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
@@ -22,7 +23,7 @@ from unmoor.backends.cpu.kernels.vector import (
     total,
     where,
 )
-from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
+from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn, Value
 from unmoor.backends.cpu.target import FLOAT8_GAIN
 
 _LOOKAHEAD = 4  # pages
@@ -119,16 +120,22 @@ def _visible(op: Attend, row: int) -> tuple[int, int]:
 
 
 @inline
-def _softmax(scores: Pointer, length: int, start: int, end: int, scale: float, tile: Pointer, row: int) -> float:
-    """Writes the weights of `scores[start:end]` into a row of the tile, zeros around them, and returns their sum."""
+def _peak(scores: Pointer, length: int, start: int, end: int) -> float:
+    """Masks what lies outside `scores[start:end]`, and returns the largest of the rest."""
     for i in range(0, start, LANES):
         store(scores + i, where(lane_numbers() < start - i, -math.inf, load(scores + i)))
     for i in range(end & -LANES, length, LANES):
         store(scores + i, where(lane_numbers() < end - i, load(scores + i), -math.inf))
-    peaks, sums = filled(-math.inf, 2), filled(0.0, 2)
+    peaks = filled(-math.inf, 2)
     for i in range(0, length, PANEL):
         peaks = maximum(peaks, load(scores + i, 2))
-    peak = largest(peaks)
+    return float(largest(peaks))
+
+
+@inline
+def _weigh(scores: Pointer, length: int, peak: float, scale: float, tile: Pointer, row: int) -> float:
+    """Writes the softmax's numerators into a row of the tile, and returns their sum."""
+    sums = filled(0.0, 2)
     for i in range(0, length, PANEL):
         weights = exp2((load(scores + i, 2) - peak) * (scale * LOG2_E))
         store(place(tile, row, i), column(weights, 0))
@@ -137,17 +144,34 @@ def _softmax(scores: Pointer, length: int, start: int, end: int, scale: float, t
     return float(total(sums))
 
 
+class _Queries(NamedTuple):
+    """The rows of a task's tile."""
+
+    kv_head: int
+    height: int
+    rows: Pointer  # for each, its row of the step
+    heads: Pointer  # and its head
+
+
 @inline
-def _list_pages(op: Attend, task: int, pages: Pointer, limit: int) -> tuple[int, int]:
-    """Lists the pages of up to `limit` blocks in the order that a task reads them. Returns its range of blocks."""
-    head, item = divmod(task, op.item_count[0])
+def _list_queries(op: Attend, task: int, room: Pointer) -> _Queries:
+    kv_head, item = divmod(task, op.item_count[0])
     group, query = op.heads // op.kv_heads, op.items[item] >> 1
-    row = query // group
-    last_row = min(op.step.ends[row] - 1, (query + TILE_ROWS - 1) // group)
-    first = _visible(op, row)[0] // PANEL
-    count = min(limit, -(-_visible(op, last_row)[1] // PANEL) - first)
+    row, member = divmod(query, group)
+    queries = _Queries(kv_head, min(TILE_ROWS, op.step.ends[row] * group - query), room, room + TILE_ROWS)
+    for r in range(queries.height):
+        queries.rows[r], queries.heads[r] = row, kv_head * group + member
+        row, member = (row, member + 1) if member + 1 < group else (row + 1, 0)
+    return queries
+
+
+@inline
+def _list_pages(op: Attend, queries: _Queries, pages: Pointer, limit: int) -> tuple[int, int]:
+    """Lists the pages of up to `limit` blocks in the order that a task reads them. Returns its range of blocks."""
+    first = _visible(op, queries.rows[0])[0] // PANEL
+    count = min(limit, -(-_visible(op, queries.rows[queries.height - 1])[1] // PANEL) - first)
     for block in range(count):
-        keys = _keys(op, row, first + block, head)
+        keys = _keys(op, queries.rows[0], first + block, queries.kv_head)
         pages[block] = address(keys)
         for panel in range(op.depth // PANEL):
             values = keys + _panel_size(op) + panel * (PANEL // packing(op.like)) * PANEL
@@ -156,34 +180,30 @@ def _list_pages(op: Attend, task: int, pages: Pointer, limit: int) -> tuple[int,
 
 
 @inline
-def _fetch_inputs(op: Attend, task: int) -> None:
-    """Another core wrote many of the queries, keys and values that a task starts from."""
-    head, item = divmod(task, op.item_count[0])
-    group, query = op.heads // op.kv_heads, op.items[item] >> 1
-    row, member = divmod(query, group)
-    x = op.x.data + row * op.x.stride
+def _fetch_head(op: Attend, x: Value, row: int, head: int) -> None:
     for i in range(0, op.head_size, LINE // 4):
-        prefetch(address(x + (op.heads + head) * op.head_size + i))
-        prefetch(address(x + (op.heads + op.kv_heads + head) * op.head_size + i))
-    for _ in range(min(TILE_ROWS, op.step.ends[row] * group - query)):
-        for i in range(0, op.head_size, LINE // 4):
-            prefetch(address(x + (head * group + member) * op.head_size + i))
-        x, member = (x, member + 1) if member + 1 < group else (x + op.x.stride, 0)
+        prefetch(address(x.data + row * x.stride + head * op.head_size + i))
+
+
+@inline
+def _fetch_inputs(op: Attend, queries: _Queries) -> None:
+    """Another core wrote many of the queries, keys and values that a task starts from."""
+    _fetch_head(op, op.x, queries.rows[0], op.heads + queries.kv_head)
+    _fetch_head(op, op.x, queries.rows[0], op.heads + op.kv_heads + queries.kv_head)
+    for r in range(queries.height):
+        _fetch_head(op, op.x, queries.rows[r], queries.heads[r])
 
 
 def attend(op: Attend, task: int, scratch: Pointer) -> None:
     """An item is twice its first query's number, plus one if its span is so short that this task also caches it."""
-    head, item = divmod(task, op.item_count[0])
-    group, query = op.heads // op.kv_heads, op.items[item] >> 1
-    end_row = op.step.ends[query // group]
-    height = min(TILE_ROWS, end_row * group - query)
-
-    scales, out = scratch + 5 * op.depth, scratch + 5 * op.depth + PANEL
+    notes, lists = scratch + 5 * op.depth, cast(scratch + 5 * op.depth + PANEL, "i32")
+    out = notes + PANEL + 4 * TILE_ROWS
     pages = cast(out + TILE_ROWS * op.depth, "i64")
-    first, blocks = _list_pages(op, task, pages, 1 << 30)
+    queries = _list_queries(op, task, lists)
+    kv_head, height, rows, heads = queries
+    first, blocks = _list_pages(op, queries, pages, 1 << 30)
     page_count = blocks * (1 + op.depth // PANEL)
-    following = min(task + 1, op.item_count[0] * op.kv_heads - 1)
-    _fetch_inputs(op, following)
+    following = _list_queries(op, min(task + 1, op.item_count[0] * op.kv_heads - 1), lists + 2 * TILE_ROWS)
     _list_pages(op, following, pages + page_count, _LOOKAHEAD)
     length = blocks * PANEL
     stride = length + LANES
@@ -191,32 +211,34 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
     tile = cast(scores + TILE_ROWS * stride, op.like)
 
     for r in range(height):
-        row, member = divmod(query + r, group)
-        _read_turned_head(op, row, head * group + member, op.q_norm, scratch)
+        _read_turned_head(op, rows[r], heads[r], op.q_norm, scratch)
         for i in range(0, op.depth, LANES):
             store(place(tile, r, i), load(scratch + i))
+    _fetch_inputs(op, following)
 
-    first_new = op.step.positions[query // group] // PANEL - first if op.items[item] & 1 else -1
+    caches = op.items[task - kv_head * op.item_count[0]] & 1
+    first_new = op.step.positions[rows[0]] // PANEL - first if caches else -1
     for block in range(blocks):
         if block == first_new:  # not sooner, since by now the block has been prefetched
-            for row in range(query // group, end_row):
-                _remember(op, row, head, scratch)
+            for row in range(rows[0], op.step.ends[rows[0]]):
+                _remember(op, row, kv_head, scratch)
         keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + _LOOKAHEAD, LINE)
         multiply_tile(height, tile, op.cache, keys, scores + block * PANEL, stride)
+    for r in range(height):  # a loop of its own, so that the rows' long chains of operations overlap
+        start, end = _visible(op, rows[r])
+        notes[r] = _peak(scores + r * stride, length, start - first * PANEL, end - first * PANEL)
     for r in range(height):
-        start, end = _visible(op, (query + r) // group)
-        start, end, scale = start - first * PANEL, end - first * PANEL, op.scale * op.key_unit
-        scales[r] = op.value_unit / _softmax(scores + r * stride, length, start, end, scale, tile, r)
+        notes[r] = op.value_unit / _weigh(scores + r * stride, length, notes[r], op.scale * op.key_unit, tile, r)
+        _fetch_head(op, op.out, rows[r], heads[r])
     for panel in range(op.depth // PANEL):
         own = pages + (1 + panel) * blocks
         values = Stream(own, blocks, PANEL // chunk_size(tile), own + _LOOKAHEAD, LINE)
         multiply_tile(height, tile, op.cache, values, out + panel * PANEL, op.depth)
 
     for r in range(height):
-        row, member = divmod(query + r, group)
-        result, target = out + r * op.depth, op.out.data + row * op.out.stride + (head * group + member) * op.head_size
+        result, target = out + r * op.depth, op.out.data + rows[r] * op.out.stride + heads[r] * op.head_size
         whole = op.head_size & -LANES
         for i in range(0, whole, LANES):
-            store(target + i, load(result + i) * scales[r])
+            store(target + i, load(result + i) * notes[r])
         for i in range(whole, op.head_size):
-            target[i] = result[i] * scales[r]
+            target[i] = result[i] * notes[r]

@@ -2,7 +2,7 @@
 
 from unmoor.backends.cpu.kernels.functions import activate
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, by_element, inline
-from unmoor.backends.cpu.kernels.pointer import address, cast, holds, load, size_of, store
+from unmoor.backends.cpu.kernels.pointer import address, cast, holds, load, prefetch, size_of, store
 from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, widen_nibbles
 from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, column, fma, to_bits, to_float
 from unmoor.backends.cpu.records import Multiply, Pointer
@@ -15,13 +15,17 @@ def _finish(op: Multiply, sums: Pointer, row: int, panel: int) -> None:
     if holds(op.x.data, "i8") and not op.x.run:
         y, scales = to_float(to_bits(y) - BYTE_OFFSET * op.x.sums[row]), scales * op.x.scales[row]
     y = fma(y, scales, bias)
-    out = op.out.data + op.rows.numbers[row] * op.out.stride + panel * PANEL if op.add else op.out.data
+    width = LANES if op.gated else PANEL
+    out = op.out.data + (op.rows.numbers[row] if op.add else row) * op.out.stride + panel * width
+    below = out + TILE_ROWS * op.out.stride  # the next tile's, which another core may have read last
+    prefetch(address(below))
+    prefetch(address(below + (width - LANES)))
     if op.add:
         store(out, fma(y, op.rows.shares[row], load(out, 2)))
     elif op.gated:  # the panel holds a vector of gates and then their vector of values
-        store(out + row * op.out.stride + panel * LANES, activate(column(y, 0), op.activation) * column(y, 1))
+        store(out, activate(column(y, 0), op.activation) * column(y, 1))
     else:
-        store(out + row * op.out.stride + panel * PANEL, activate(y, op.activation) if op.activation else y)
+        store(out, activate(y, op.activation) if op.activation else y)
 
 
 @inline
