@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2, nearest_float8
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
 from unmoor.backends.cpu.kernels.pack import store_words
-from unmoor.backends.cpu.kernels.pointer import address, cast, copy_element, holds, load, prefetch, store
+from unmoor.backends.cpu.kernels.pointer import address, cast, claim, copy_element, holds, load, prefetch, store
 from unmoor.backends.cpu.kernels.rows import apply_norm
 from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, packing, place
 from unmoor.backends.cpu.kernels.vector import (
@@ -23,7 +23,7 @@ from unmoor.backends.cpu.kernels.vector import (
     total,
     where,
 )
-from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn, Value
+from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
 from unmoor.backends.cpu.target import FLOAT8_GAIN
 
 _LOOKAHEAD = 4  # pages
@@ -180,18 +180,18 @@ def _list_pages(op: Attend, queries: _Queries, pages: Pointer, limit: int) -> tu
 
 
 @inline
-def _fetch_head(op: Attend, x: Value, row: int, head: int) -> None:
+def _fetch_head(op: Attend, row: int, head: int) -> None:
     for i in range(0, op.head_size, LINE // 4):
-        prefetch(address(x.data + row * x.stride + head * op.head_size + i))
+        prefetch(address(op.x.data + row * op.x.stride + head * op.head_size + i))
 
 
 @inline
 def _fetch_inputs(op: Attend, queries: _Queries) -> None:
     """Another core wrote many of the queries, keys and values that a task starts from."""
-    _fetch_head(op, op.x, queries.rows[0], op.heads + queries.kv_head)
-    _fetch_head(op, op.x, queries.rows[0], op.heads + op.kv_heads + queries.kv_head)
+    _fetch_head(op, queries.rows[0], op.heads + queries.kv_head)
+    _fetch_head(op, queries.rows[0], op.heads + op.kv_heads + queries.kv_head)
     for r in range(queries.height):
-        _fetch_head(op, op.x, queries.rows[r], queries.heads[r])
+        _fetch_head(op, queries.rows[r], queries.heads[r])
 
 
 def attend(op: Attend, task: int, scratch: Pointer) -> None:
@@ -229,7 +229,8 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
         notes[r] = _peak(scores + r * stride, length, start - first * PANEL, end - first * PANEL)
     for r in range(height):
         notes[r] = op.value_unit / _weigh(scores + r * stride, length, notes[r], op.scale * op.key_unit, tile, r)
-        _fetch_head(op, op.out, rows[r], heads[r])
+        for i in range(0, op.head_size, LINE // 4):
+            claim(op.out.data + rows[r] * op.out.stride + heads[r] * op.head_size + i)
     for panel in range(op.depth // PANEL):
         own = pages + (1 + panel) * blocks
         values = Stream(own, blocks, PANEL // chunk_size(tile), own + _LOOKAHEAD, LINE)

@@ -2,10 +2,24 @@
 
 from unmoor.backends.cpu.kernels.functions import activate
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, by_element, inline
-from unmoor.backends.cpu.kernels.pointer import address, cast, holds, load, prefetch, size_of, store
+from unmoor.backends.cpu.kernels.pointer import address, cast, claim, holds, load, size_of, store
 from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, widen_nibbles
 from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, column, fma, to_bits, to_float
 from unmoor.backends.cpu.records import Multiply, Pointer
+
+
+@inline
+def _destination(op: Multiply, row: int, panel: int) -> Pointer:
+    width = LANES if op.gated else PANEL
+    return op.out.data + (op.rows.numbers[row] if op.add else row) * op.out.stride + panel * width
+
+
+@inline
+def _claim_destination(op: Multiply, row: int, panel: int) -> None:
+    """Called a tile ahead, since taking a line from another core is slow."""
+    claim(_destination(op, row, panel))
+    if not op.gated:
+        claim(_destination(op, row, panel) + LANES)
 
 
 @inline
@@ -15,11 +29,7 @@ def _finish(op: Multiply, sums: Pointer, row: int, panel: int) -> None:
     if holds(op.x.data, "i8") and not op.x.run:
         y, scales = to_float(to_bits(y) - BYTE_OFFSET * op.x.sums[row]), scales * op.x.scales[row]
     y = fma(y, scales, bias)
-    width = LANES if op.gated else PANEL
-    out = op.out.data + (op.rows.numbers[row] if op.add else row) * op.out.stride + panel * width
-    below = out + TILE_ROWS * op.out.stride  # the next tile's, which another core may have read last
-    prefetch(address(below))
-    prefetch(address(below + (width - LANES)))
+    out = _destination(op, row, panel)
     if op.add:
         store(out, fma(y, op.rows.shares[row], load(out, 2)))
     elif op.gated:  # the panel holds a vector of gates and then their vector of values
@@ -36,12 +46,16 @@ def _multiply_band(op: Multiply, panel: int, start: int, end: int, w: Pointer, s
     # Every tile fetches its share of the next panel, so that memory stays busy while this one is reused.
     share = op.matrix.panel_size * size_of(op.matrix.data) // -(-(end - start) // TILE_ROWS)
     stream = Stream(pages, 1, op.matrix.depth // chunk_size(op.x.data), pages + 1, -(-LINE * share // size))
+    for row in range(start, min(start + TILE_ROWS, end)):
+        _claim_destination(op, row, panel)
     for first in range(start, end, TILE_ROWS):
         rows = min(TILE_ROWS, end - first)
         multiply_tile(rows, op.x.data + first * op.x.stride, w, stream, sums, PANEL)
         pages[1] += share
         for row in range(rows):
             _finish(op, sums + row * PANEL, first + row, panel)
+            if first + row + TILE_ROWS < end:
+                _claim_destination(op, first + row + TILE_ROWS, panel)
 
 
 @inline

@@ -195,6 +195,12 @@ def prefetch(b: Emitter, at: Operand) -> None:
     b.invoke_named("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
+@primitive(types.none)
+def claim(b: Emitter, pointer: Operand) -> None:
+    """Starts to take a line that will be written from the cores that have read it. Any address is safe."""
+    b.invoke_named("llvm.prefetch.p0", ir.VoidType(), pointer.value, I32(1), I32(3), I32(1))
+
+
 def reader(record: type, form: Format | None = None) -> Any:
     """A primitive that reads a record from the slots that a pointer points to."""
 
