@@ -65,7 +65,7 @@ def _multiply_stored(w: Pointer, op: Multiply, panel: int, start: int, end: int,
 
 @inline
 def _multiply_nibbles(w: Pointer, op: Multiply, panel: int, start: int, end: int, scratch: Pointer) -> None:
-    if end - start <= TILE_ROWS:
+    if end - start <= 2 * TILE_ROWS:
         _multiply_stored(w, op, panel, start, end, scratch)
     else:  # unpacking once beats doing it in every tile
         widened = cast(scratch + (1 + TILE_ROWS) * PANEL, "i32")

@@ -104,7 +104,7 @@ def _add_nibbles(w: Pointer, x: Pointer, sums: Block, chunks: int, ahead: int, p
 
 @inline
 def widen_nibbles(w: Pointer, depth: int, out: Pointer) -> None:
-    """Unpacks a whole panel, for when several tiles will use it."""
+    """Unpacks a whole panel, for when many tiles will use it."""
     for _ in range(0, depth, GROUP):
         multipliers, offsets = _read_header(w)
         w += LANES
