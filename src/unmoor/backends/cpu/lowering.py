@@ -16,7 +16,8 @@ from unmoor.backends.protocol import BackendOptions
 from unmoor.model.graph import Activate, Attention, Embed, Graph, Linear, Mixture, Norm, Op
 from unmoor.model.weights import input_treatment
 
-_BAND_BYTES = 384 << 10  # of inputs in one task, so that they stay in a core's own cache
+# Rows in one task. A taller band shares each read of a panel more widely, until its inputs outgrow a core's own cache.
+_TALL_BAND, _SHORT_BAND, _BAND_BYTES = 256, 128, 512 << 10
 _NO_NORM = records.Norm(records.NO_NORM, 0.0, ONCE, ONCE)
 
 
@@ -85,7 +86,7 @@ class Lowering:
         tiles = records.Tiles(inputs, scales, sums, matrix.depth + (run and padded(8 * matrix.depth // run)), run)
         norm_record = self._norm(norm.name) if norm else _NO_NORM
         prepare = records.Prepare(x, tiles, take, norm_record, matrix.depth, *self._input_treatment(op.names))
-        band = 1 << max(_BAND_BYTES // (matrix.depth * SIZES[form.inputs]), 32).bit_length() - 1
+        band = _TALL_BAND if _TALL_BAND * matrix.depth * SIZES[form.inputs] <= _BAND_BYTES else _SHORT_BAND
         upcoming = matrix.data.ctypes.data + matrix.data.strides[0] * np.arange(1, matrix.panels + 1)
         function = records.ACTIVATIONS.index(activate and activate.function)
         multiply = records.Multiply(tiles, matrix, bias, out, put, band, upcoming, function, gated, op.add)
