@@ -1,9 +1,7 @@
 import asyncio
-import gzip
-import socket
 import ssl
-from contextlib import suppress
 
+import grpc
 import httpx2
 import pytest
 import trustme
@@ -13,8 +11,11 @@ from tests.serve.clients import connect, grpc_stream, request, scrape, tensors, 
 from tests.serve.toys import Echo
 from unmoor.errors import UnmoorError
 from unmoor.serve.access import Access
-from unmoor.serve.http import MAX_BODY_BYTES, Application
+from unmoor.serve.failures import ForbiddenError
+from unmoor.serve.http import Application
+from unmoor.serve.kserve.grpc_service import SERVICE
 from unmoor.serve.kserve.http_routes import KServeHttp
+from unmoor.serve.limits import Bodies
 from unmoor.serve.registry import FixedRepository, Registry
 from unmoor.serve.server import ServerOptions
 
@@ -68,7 +69,7 @@ def test_off_loopback_control_needs_a_key(key, status):
 
     async def statuses():
         routes = KServeHttp(Registry(FixedRepository({"echo": {1: Echo}}))).routes()
-        transport = httpx2.ASGITransport(Application(routes, Access(key, loopback=False)))
+        transport = httpx2.ASGITransport(Application(routes, Access(key, loopback=False), Bodies()))
         async with httpx2.AsyncClient(transport=transport, base_url="http://models.test", headers=KEY) as client:
             paths = ("index", "models/echo/load", "models/echo/unload")
             return [(await client.post(f"/v2/repository/{path}")).status_code for path in paths]
@@ -118,31 +119,33 @@ def test_tls_serves_both_protocols(serve, tmp_path):
         serve({}, tls_cert=paths["tls_key"], tls_key=paths["tls_key"])
 
 
-def test_bodies_past_the_limits_are_refused(serve):
-    ports = serve({"echo": Echo}).ports
-    megabytes = [b" " * 2**20] * (MAX_BODY_BYTES // 2**20 + 1)
-    small, zipped = gzip.compress(b'{"text_input": "a"}'), {"content-encoding": "gzip"}
-    for content, headers, status, words in [
-        (b"".join(megabytes), {}, 413, "64 MiB"),
-        (iter(megabytes), {}, 413, "64 MiB"),
-        (gzip.compress(b"".join(megabytes), 1), zipped, 413, "64 MiB"),
-        (small[:-4], zipped, 400, "whole gzip"),
-        (b"{}", zipped, 400, "not valid gzip"),
-        (small, {"content-encoding": "br"}, 400, "not supported"),
-        (b'{"a":' * 65 + b"1" + b"}" * 65, {}, 400, "nested"),
-        (b'{"a":[' + b"0," * 2**21 + b"0]}", {}, 400, "too many values"),
-        (b'\xef\xbb\xbf{"text_input": "\\\\\\"' + b"[{" * 99 + b'"}\r\n', {}, 200, "[{[{"),
-    ]:
-        response = request(ports, "POST", GENERATE, content=content, headers=headers)
-        assert response.status_code == status and words in response.text
-    with connect(ports, "grpc") as client, pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
-        client.infer("echo", tensors("grpc", text_input=[b"".join(megabytes)]), compression_algorithm="gzip")
+def test_with_no_key_a_page_cannot_point_its_own_name_at_a_server_that_listens_everywhere():
+    """As one in a container does, though its port is published only on loopback."""
+    page = b"site.test:8000", b"http://site.test:8000"
+    with pytest.raises(ForbiddenError):
+        Access(None, loopback=False).check_browser(*page)
+    Access(None, loopback=False).check_browser(page[0], origin=None)
+    Access("sesame", loopback=False).check_browser(*page)
 
 
-def test_an_endless_header_is_cut_off(serve):
-    with socket.create_connection(("127.0.0.1", serve({}).ports.http), timeout=60) as connection:
-        answer = b""
-        with suppress(ConnectionError):
-            connection.sendall(b"GET /v2 HTTP/1.1\r\nX: " + b"a" * 2**22 + b"\r\n\r\n")
-            answer = connection.recv(100)
-    assert not answer or answer.startswith(b"HTTP/1.1 400")
+def test_a_grpc_message_is_not_parsed_without_the_key(serve):
+    with grpc.insecure_channel(f"127.0.0.1:{serve({}, api_key='sesame').ports.grpc}") as channel:
+        assert channel.unary_unary(f"/{SERVICE}/ModelInfer").future(b"\xff").code().name == "UNAUTHENTICATED"
+
+
+def test_the_log_says_where_a_request_failed_but_not_what_it_held(serve, caplog):
+    class Faulty(Echo):
+        async def infer(self, request):
+            try:
+                yield {"text_output": request.parameters[request.inputs["text_input"][0]]}, True
+            except KeyError as error:
+                raise ValueError(f"No {error}") from error
+
+    caplog.set_level("DEBUG", "unmoor")
+    ports, prompt = serve({"echo": Faulty}, api_key="sesame").ports, "my secret"
+    for path in (GENERATE, f"{GENERATE}_stream"):
+        assert prompt in request(ports, "POST", path, json={"text_input": prompt}, headers=KEY).text
+    with connect(ports, "grpc") as client, pytest.raises(InferenceServerException, match=prompt):
+        client.infer("echo", tensors("grpc", text_input=[prompt]), headers=KEY)
+    assert caplog.text.count("ValueError, raised here") == caplog.text.count("in infer\n    raise") == 3
+    assert prompt not in caplog.text and "sesame" not in caplog.text

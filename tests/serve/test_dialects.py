@@ -282,6 +282,31 @@ def test_metrics_count_the_tokens_and_requests_of_both_apis(ports):
         assert after[sample] - before[sample] == growth
 
 
+@pytest.mark.parametrize(
+    ("name", "field", "rows"), [("vllm", "text_input", 0), ("trt", "text_input", 1), ("nemo", "prompts", 1)]
+)
+def test_only_requests_with_the_same_salt_share_a_prefix(ports, model, name, field, rows):
+    prompt = "a b " * 40
+
+    def cached(ask, salt):
+        before = model.stats().cached_tokens
+        ask(salt)
+        return model.stats().cached_tokens - before
+
+    def over_http(salt):
+        assert generate(ports, name, **{field: prompt}, max_tokens=1, cache_salt=salt).is_success
+
+    def over_grpc(salt):
+        if rows:
+            limit = column(1, np.int32 if name == "trt" else np.int64)
+            stream(ports, name, **{field: [[prompt]]}, max_tokens=limit, cache_salt=[[salt]])
+        else:
+            stream(ports, name, {"max_tokens": 1, "cache_salt": salt}, text_input=[prompt])
+
+    assert cached(over_http, f"{name} 1") == cached(over_grpc, f"{name} 2") == 0
+    assert cached(over_grpc, f"{name} 1") == cached(over_http, f"{name} 2") > 0
+
+
 def test_others_are_answered_while_a_long_prompt_is_tokenized(ports, model, monkeypatch):
     encode, busy, released = model.tokenizer.encode, threading.Event(), threading.Event()
 

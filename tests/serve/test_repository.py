@@ -1,10 +1,15 @@
+import asyncio
 import json
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from unmoor.errors import NotFoundError, RepositoryError
+from unmoor.serve.registry import Registry
 from unmoor.serve.repository.folder import Repository
 from unmoor.serve.repository.stored import StoredModel
 
@@ -140,10 +145,14 @@ def test_the_config_sets_batching_and_streaming(repository):
     assert (model.max_batch_size, model.decoupled) == (4, False)
 
 
-def test_models_share_the_memory(repository):
+def test_models_share_the_memory_and_the_folder_is_listed_once(repository, monkeypatch):
     write_vllm(repository, name="a")
     write_vllm(repository, "version_policy { all {} }", versions=(1, 2), name="b")
-    assert [model.memory_share for name in "ab" for model in repository.read(name)] == [0.5, 0.25, 0.25]
+    shares, listings, names = [], [], repository.names
+    monkeypatch.setattr(StoredModel, "serve", lambda _, share: shares.append(share))
+    monkeypatch.setattr(repository, "names", lambda: listings.append(1) or names())
+    asyncio.run(Registry(repository).start(None))
+    assert shares == [0.5, 0.25, 0.25] and len(listings) == 1
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "a/b", "", ".", "..", ".hidden", "ALL", "a b", "-m", "x" * 300])
@@ -173,6 +182,24 @@ def test_a_model_is_never_seen_half_written_and_a_full_disk_leaves_nothing(repos
         repository.add(StoredModel(name="m", source="gpt2"))
     assert seen == [[], []]
     assert tree(repository.path) == []
+
+
+KILLED = """
+import os, signal, sys
+from unmoor.serve.repository.folder import Repository, StoredModel
+
+os.fsync = os.unlink = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+repository = Repository(sys.argv[1])
+repository.remove("old") if sys.argv[2] == "remove" else repository.add(StoredModel(name="new", source="gpt2"))
+"""
+
+
+@pytest.mark.parametrize(("action", "left"), [("add", ["old"]), ("remove", [])])
+def test_a_kill_leaves_no_part_of_a_model(repository, action, left):
+    repository.add(StoredModel(name="old", source="gpt2"))
+    assert subprocess.run([sys.executable, "-c", KILLED, repository.path, action]).returncode == -signal.SIGKILL
+    assert repository.names() == [path.name for path in repository.path.glob("[!.]*")] == left
+    repository.add(StoredModel(name="new", source="gpt2"))
 
 
 @pytest.mark.parametrize("name", ["../x", "{outside}", "m/../../x", "m/1", "m/", ".", "..", "", "\0", "x" * 300])

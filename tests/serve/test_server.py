@@ -1,8 +1,10 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
+import httpx2
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException
@@ -21,6 +23,7 @@ from tests.serve.clients import (
 )
 from tests.serve.toys import Echo, Words, eventually
 from unmoor.errors import CheckpointError, OverloadedError, UnmoorError
+from unmoor.serve.kserve.bodies import read_generation
 from unmoor.serve.registry import FixedRepository
 from unmoor.serve.server import Server, ServerOptions
 
@@ -141,6 +144,27 @@ def test_unloading_waits_for_requests_in_flight(serve):
         assert not model.closed
         model.released.set()
     assert answer.result().status_code == unload.result().status_code == 200 and model.closed
+
+
+def test_a_reload_leaves_the_old_model_open_for_a_request_that_is_still_being_read(serve, monkeypatch):
+    reading, released, models = threading.Event(), threading.Event(), [Echo(), old := Echo()]
+
+    def read_slowly(*arguments):
+        reading.set()
+        released.wait()
+        assert not old.closed
+        return read_generation(*arguments)
+
+    monkeypatch.setattr("unmoor.serve.kserve.http_routes.read_generation", read_slowly)
+    ports = serve({"echo": models.pop}).ports
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(generate, ports, "echo", text_input="a" * 2**19)
+        assert reading.wait(60)
+        with suppress(httpx2.ReadTimeout):
+            httpx2.post(f"http://127.0.0.1:{ports.http}/v2/repository/models/echo/load", timeout=0.5)
+        released.set()
+    assert answer.result().status_code == 200
+    eventually(lambda: old.closed)
 
 
 def test_health_reports_a_dead_model_on_every_protocol(serve):

@@ -10,8 +10,11 @@ from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
 from tests.serve.clients import LIBRARIES, connect, generate, request, tensors
 from tests.serve.toys import Echo, Toy
+from unmoor.client.over_grpc import infer_request
 from unmoor.errors import RequestError
+from unmoor.serve.failures import TooLargeError
 from unmoor.serve.kserve.bodies import read_generation, read_inference
+from unmoor.serve.kserve.messages import parse_message, read_request
 from unmoor.serve.tensors import DTYPES, Signature, TensorSpec, from_raw, to_raw
 
 SPECS = [TensorSpec(datatype, datatype, (-1,), optional=True) for datatype in DTYPES]
@@ -105,6 +108,33 @@ def test_strings_are_encoded_as_tritonclient_does(items):
     for damaged in (raw[:-1], raw + b"\0"):
         with pytest.raises(RequestError):
             from_raw("x", "BYTES", [len(items)], damaged)
+
+
+@given(st.sampled_from(list(DTYPES)), st.lists(st.integers(0, 3), max_size=2), st.data())
+def test_raw_bytes_are_one_tensor_exactly_or_refused(datatype, shape, data):
+    raw = b"".join(data.draw(st.lists(st.binary(max_size=4) | st.sampled_from([bytes(4), b"\1\0\0\0a", b"\xff" * 4]))))
+    with suppress(RequestError):
+        array = from_raw("x", datatype, shape, raw)
+        assert (list(array.shape), to_raw(array)) == (shape, raw)
+
+
+@given(st.sampled_from(list(DTYPES)), st.lists(st.tuples(st.integers(0, 60), st.binary(max_size=2)), max_size=2))
+def test_a_damaged_grpc_message_is_read_or_refused_as_the_clients_mistake(datatype, damages):
+    message = infer_request("mirror", {datatype: (array := extremes(datatype))})
+    message.parameters["padding"].string_param = "." * 9999  # enough to have its outline checked
+    wire = message.SerializeToString()
+    for place, new in damages:
+        wire = (
+            wire[:place] + new + wire[place + 1 :]
+            if place % 2
+            else wire[: -place - 1] + new + wire[len(wire) - place :]
+        )
+    try:
+        inputs = read_request(Mirror().signature, parse_message(type(message), wire)).inputs
+    except (RequestError, TooLargeError):
+        assert damages
+    else:
+        assert damages or inputs[datatype].tolist() == array.tolist()
 
 
 SCALARS = st.none() | st.booleans() | st.integers(-2, 2**64 - 1) | st.floats() | st.text(max_size=3)

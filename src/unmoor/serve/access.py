@@ -35,7 +35,7 @@ class Access:
         """
         if origin is not None and origin.partition(b"://")[2].lower() != host.lower():
             raise ForbiddenError("Requests from a web page of another origin are refused.")
-        if self.loopback and not self.api_key and not _is_local_name(host):
+        if not self.api_key and (self.loopback or origin is not None) and not _is_local_name(host):
             raise ForbiddenError("Call this server by 'localhost' or by its address, or start it with an --api-key.")
 
 

@@ -1,11 +1,14 @@
 """What each protocol tells a client when its request fails."""
 
 import logging
+import traceback
 from dataclasses import dataclass
 
 from unmoor.errors import EngineError, NotFoundError, OverloadedError, RequestError, UnmoorError
 
 logger = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 2000  # a message may quote its request, and a gRPC client drops a call whose status is large
 
 
 class AuthenticationError(UnmoorError):
@@ -56,12 +59,16 @@ class Failure:
     status: int
     grpc_code: str
     message: str
+    field: str | None  # the part of the request that is at fault
 
 
 def failure_of(error: Exception) -> Failure:
-    """An error that nobody foresaw is also logged, since the client does not get its traceback."""
+    """An error that nobody foresaw is also logged, but without its text, which could quote a prompt."""
     status, grpc_code = next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
-    if isinstance(error, UnmoorError):
-        return Failure(status, grpc_code, str(error))
-    logger.error("A request failed.", exc_info=error)
-    return Failure(status, grpc_code, f"{type(error).__name__}: {error}")
+    message = str(error)
+    if not isinstance(error, UnmoorError):
+        kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+        logger.error("A request failed with %s, raised here:\n%s", kind, frames.rstrip())
+        message = f"{kind}: {message}"
+    message = message[:MAX_MESSAGE_BYTES].encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
+    return Failure(status, grpc_code, message, error.field if isinstance(error, RequestError) else None)

@@ -14,18 +14,22 @@ from starlette.types import Receive, Scope, Send
 
 from unmoor.errors import NotFoundError, RequestError
 from unmoor.serve.access import Access, Needs
-from unmoor.serve.failures import MethodError, TooLargeError, failure_of
-from unmoor.serve.prompts import off_loop
+from unmoor.serve.failures import Failure, MethodError, TooLargeError, failure_of
+from unmoor.serve.limits import MAX_BODY_BYTES, Bodies
+from unmoor.serve.threads import off_loop
 
-MAX_BODY_BYTES = 64 << 20
+EVENTS_PER_TURN = 64  # sending need not wait, so a stream that always has more would keep the loop to itself
 WATCH_AFTER_SECONDS = 0.02  # a quicker request is spared the task that watches for a disconnect
 ZLIB_WINDOWS = {"gzip": 31, "deflate": 15}
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _TOO_LARGE = f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB."
 
 
-def _plain_error(error: Exception, status: int) -> dict[str, Any]:
-    return {"error": str(error)}
+ErrorBody = Callable[[Failure], dict[str, Any]]
+
+
+def plain_error(failure: Failure) -> dict[str, Any]:
+    return {"error": failure.message}
 
 
 @dataclass(frozen=True)
@@ -34,16 +38,16 @@ class Route:
     path: str
     handler: Callable[[Request, bytes], Awaitable[Response]]  # cancelled if the client disconnects
     needs: Needs = "key"
-    error_body: Callable[[Exception, int], dict[str, Any]] = _plain_error
+    error_body: ErrorBody = plain_error
 
 
 class Application:
-    def __init__(self, routes: Iterable[Route], access: Access) -> None:
+    def __init__(self, routes: Iterable[Route], access: Access, bodies: Bodies) -> None:
         self._routes = [(compile_path(route.path)[0].match, route) for route in routes]
-        self._access = access
+        self._access, self._bodies = access, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error_body: Callable[[Exception, int], dict[str, Any]] = _plain_error
+        error_body: ErrorBody = plain_error
         watch = _DisconnectWatch(receive)
         try:
             try:
@@ -51,13 +55,13 @@ class Application:
                 error_body, headers = route.error_body, dict(scope["headers"])
                 self._access.check_browser(headers.get(b"host", b""), headers.get(b"origin"))
                 self._access.check(route.needs, headers.get(b"authorization", b""))
-                body = await _read_body(headers, receive)
+                body = await _read_body(headers, receive, self._bodies) if route.method == "POST" else b""
                 watch.start()
                 response = await route.handler(Request(scope), body)
             except Exception as error:
-                status = failure_of(error).status
-                response = json_response(error_body(error, status), status)
-                response.headers.update(ERROR_HEADERS.get(status, {}))
+                failure = failure_of(error)
+                response = json_response(error_body(failure), failure.status)
+                response.headers.update(ERROR_HEADERS.get(failure.status, {}))
             await response(scope, receive, send)
         except asyncio.CancelledError:
             pass  # the client has gone, or the server has closed the connection
@@ -101,7 +105,7 @@ class _DisconnectWatch:
         self._pending = asyncio.create_task(watch())
 
 
-async def _read_body(headers: dict[bytes, bytes], receive: Receive) -> bytes:
+async def _read_body(headers: dict[bytes, bytes], receive: Receive, bodies: Bodies) -> bytes:
     if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
         raise TooLargeError(_TOO_LARGE)
     chunks, size, more = [], 0, True
@@ -113,10 +117,12 @@ async def _read_body(headers: dict[bytes, bytes], receive: Receive) -> bytes:
         more = message.get("more_body", False)
         if (size := size + len(chunks[-1])) > MAX_BODY_BYTES:
             raise TooLargeError(_TOO_LARGE)
+        bodies.hold(size)
     body = b"".join(chunks)
-    if (encoding := headers.get(b"content-encoding", b"identity").lower()) == b"identity":
-        return body
-    return await off_loop(size, _decompress, body, encoding.decode("latin-1"))
+    if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
+        body = await off_loop(size, _decompress, body, encoding.decode("latin-1"))
+        bodies.hold(len(body))
+    return body
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:
@@ -142,9 +148,9 @@ def event(value: Any) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(value)
 
 
-async def event_stream(events: AsyncGenerator[bytes, None], on_error: Callable[[Exception], bytes]) -> Response:
+async def event_stream(events: AsyncGenerator[bytes, None], error_body: ErrorBody) -> Response:
     """Server-sent events. An error before the first is raised here, to get a status; a later one ends the stream."""
-    return _EventStream(await anext(events, b""), events, on_error)
+    return _EventStream(await anext(events, b""), events, error_body)
 
 
 class _EventStream(Response):
@@ -152,20 +158,22 @@ class _EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None], on_error: Callable[[Exception], bytes]) -> None:
+    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None], error_body: ErrorBody) -> None:
         self.status_code = 200
         self.init_headers({"Cache-Control": "no-cache"})
-        self._first, self._rest, self._on_error = first, rest, on_error
+        self._first, self._rest, self._error_body = first, rest, error_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        last = b""
+        last, sent = b"", 0
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
             async for body in self._rest:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
+                if not (sent := sent + 1) % EVENTS_PER_TURN:
+                    await asyncio.sleep(0)
         except Exception as error:
-            last = self._on_error(error)
+            last = event(self._error_body(failure_of(error)))
         finally:
             await self._rest.aclose()
         await send({"type": "http.response.body", "body": last})

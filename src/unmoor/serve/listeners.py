@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Awaitable
 from pathlib import Path
+from typing import Any
 
 import grpc
 import uvicorn
@@ -13,7 +14,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from unmoor.errors import ServerError
-from unmoor.serve.http import MAX_BODY_BYTES
+from unmoor.serve.limits import MAX_BODY_BYTES, PATIENCE_SECONDS
 from unmoor.serve.registry import DRAIN_SECONDS
 
 MAX_HEAD_BYTES = 1 << 20
@@ -46,11 +47,33 @@ def check_tls(tls: Tls) -> None:
 
 
 class _LimitedHttp(HttpToolsProtocol):
-    """Uvicorn would buffer a request line or header of any length."""
+    """Uvicorn would buffer a header of any length, and wait for ever for a client that neither sends nor reads."""
 
-    _head_bytes = 0
+    _head_bytes = _moves = 0
 
-    def data_received(self, data: bytes) -> None:
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._drop_if_stalled(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._next_look.cancel()
+        super().connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self._moves += 1
+        super().resume_writing()
+
+    def _drop_if_stalled(self, earlier: object) -> None:
+        unsent, cycle = self.transport.get_write_buffer_size(), self.cycle
+        clients_turn = unsent or cycle is None or cycle.response_complete or (cycle.more_body and not self.pipeline)
+        stall = (self._moves, unsent) if clients_turn else None
+        if stall and stall == earlier:
+            self.transport.abort()
+        else:
+            self._next_look = self.loop.call_later(PATIENCE_SECONDS, self._drop_if_stalled, stall)
+
+    def data_received(self, data: bytes | memoryview) -> None:
+        self._moves += 1
         super().data_received(data)
         in_head = self.scope is not None and "method" not in self.scope
         self._head_bytes = self._head_bytes + len(data) if in_head else 0
@@ -72,7 +95,7 @@ class HttpListener:
             log_level="warning",
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than the clients' and proxies' own, so that they are the ones to close
+            timeout_keep_alive=PATIENCE_SECONDS,
             ssl_certfile=tls and tls[0],
             ssl_keyfile=tls and tls[1],
         )

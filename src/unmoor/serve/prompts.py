@@ -1,55 +1,47 @@
-"""Preparing a large request without holding up the others."""
+"""From a request's texts to the engine's stream, within the limits."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from unmoor.errors import RequestError
+from unmoor.engine.request import Settings
+from unmoor.serve.limits import MAX_SCORES, check_characters
+from unmoor.serve.threads import SLOW, off_loop
+from unmoor.text.chat import chat_text
 
 if TYPE_CHECKING:
     from unmoor.api import Model
     from unmoor.engine.channel import Stream
-    from unmoor.engine.request import Settings
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-
-INLINE_SIZE = 4096  # below this, handing over to a thread costs about as much as the work
-MAX_CHARACTERS_PER_TOKEN = 64  # far above any real text's mean
 
 
-async def off_loop(size: int, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    """Calls a function whose work grows with `size`, on another thread if that is large."""
-    return function(*arguments) if size <= INLINE_SIZE else await asyncio.to_thread(function, *arguments)
-
-
-async def parse_off_loop(body: bytes, parse: Callable[[], T]) -> T:
-    """Parsing a byte takes a small part of the time that tokenizing a character does."""
-    return await off_loop(len(body) // 64, parse)
-
-
-def check_length(model: "Model", characters: int) -> None:
-    """Refuses a text that cannot fit the context, before time and memory go into tokenizing it."""
-    if characters > (context := model.context_length) * MAX_CHARACTERS_PER_TOKEN:
-        raise RequestError(
-            f"A prompt of {characters} characters is too long for a context of {context} tokens.", "prompt"
-        )
-
-
-async def encode_prompts(model: "Model", texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
-    check_length(model, max(map(len, texts), default=0))
+def encode_prompts(
+    model: "Model", prompts: Sequence[str | list[int]], add_special_tokens: bool = True
+) -> list[list[int]]:
+    check_characters([len(prompt) for prompt in prompts if isinstance(prompt, str)], model.context_length)
     encode = model.tokenizer.encode
-    return await off_loop(sum(map(len, texts)), lambda: [encode(text, add_special_tokens) for text in texts])
+    return [encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+
+def encode_chat(model: "Model", messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+    """A template can write far more than it is given, as when it indents nested tools."""
+    text = chat_text(model.tokenizer, messages, **options)
+    check_characters([len(text)], model.context_length)
+    return model.tokenizer.encode_markup(text)
 
 
 async def embedding_prompts(model: "Model", inputs: Sequence[str | list[int]]) -> list[list[int]]:
-    return await off_loop(sum(map(len, inputs)), model.embedding_prompts, inputs)
+    check_characters(lengths := list(map(len, inputs)), field="input")  # the model may cut a long one short
+    return await off_loop(sum(lengths), model.embedding_prompts, inputs)
 
 
 async def open_stream(
-    model: "Model", prompts: Sequence[Sequence[int]], settings: "Settings", incremental: bool = True
+    model: "Model", prompts: Sequence[Sequence[int]], settings: Settings, incremental: bool, sequences: int
 ) -> "Stream":
-    """`Model.astream`, which compiles the grammar, tokenizes the bad words and sets up every sequence at the call."""
+    """Starts some or all of a request's `sequences`, which `check_answer` has passed."""
+    if settings.logprobs is not None and settings.max_tokens is None:
+        share = MAX_SCORES // (sequences * (1 + settings.logprobs))
+        settings = replace(settings, max_tokens=max(share, settings.min_tokens))
+    # The call compiles the grammar, tokenizes the bad words and sets up every sequence.
     slow = settings.grammar or settings.bad_words
-    size = INLINE_SIZE + 1 if slow else sum(map(len, prompts)) * settings.n + len(settings.logit_bias)
+    size = SLOW if slow else sum(map(len, prompts)) + 16 * sequences + len(settings.logit_bias)
     return await off_loop(size, model.astream, prompts, settings, incremental)

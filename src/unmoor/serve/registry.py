@@ -6,20 +6,19 @@ import gc
 import logging
 import os
 import re
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable, Mapping
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from unmoor.errors import NotFoundError, RequestError, UnmoorError
-from unmoor.serve import LOADER_THREAD
 from unmoor.serve.failures import ModelError, UnavailableError
 from unmoor.serve.statistics import Statistics, Trace
 from unmoor.serve.tensors import Replies, TensorModel, TensorRequest, Tensors
+from unmoor.serve.threads import Arguments, in_loader_thread, off_loop
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -46,7 +45,7 @@ class Repository(Protocol):
 
     def names(self) -> Iterable[str]: ...
 
-    def versions(self, name: str) -> Versions:
+    def versions(self, name: str, memory_share: float) -> Versions:
         """The versions to serve of one of `names()`, each with the function that loads it."""
 
 
@@ -57,7 +56,7 @@ class FixedRepository:
     def names(self) -> Iterable[str]:
         return self.models.keys()
 
-    def versions(self, name: str) -> Versions:
+    def versions(self, name: str, memory_share: float) -> Versions:
         return self.models[name]
 
 
@@ -77,6 +76,11 @@ class Served:
 
     def track(self, rows: int = 1) -> Trace:
         return Trace(self.statistics, rows)
+
+    async def prepare(self, size: int, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """`off_loop`, during which an unload or a reload leaves the model open."""
+        with self.statistics.in_flight:
+            return await off_loop(size, function, *arguments)
 
     async def infer(self, request: TensorRequest) -> Replies:
         """The model's replies, cut to the outputs asked for. The last is always flagged, and may have no outputs."""
@@ -153,7 +157,7 @@ class Registry:
             return False
 
     async def names(self) -> set[str]:
-        return await _in_thread(lambda: set(self._repository.names()))
+        return await in_loader_thread(lambda: set(self._repository.names()))
 
     async def index(self, ready_only: bool = False) -> list[dict[str, str]]:
         entries = []
@@ -167,12 +171,13 @@ class Registry:
 
     async def start(self, names: Iterable[str] | None) -> None:
         """Loads the first models, one at a time. Their failures are logged, unless all of them fail."""
-        names = sorted(await self.names()) if names is None else list(names)
+        known = await self.names()
+        names = sorted(known) if names is None else list(names)
         self._absent |= {name: [{"state": "LOADING"}] for name in names}
         failures = []
         for name in names:
             try:
-                await self.load(name)
+                await self._change(name, known, partial(self._load, name, len(known)))
             except ModelError as error:
                 failures.append(error)
         if failures and not self._loaded:
@@ -183,11 +188,13 @@ class Registry:
 
     async def load(self, name: str) -> None:
         """Loads a model, or loads it afresh. The old copy serves until the new one is ready, and stays if it fails."""
-        await self._change(name, self._load)
+        known = await self.names()
+        await self._change(name, known, partial(self._load, name, len(known)))
 
     async def unload(self, name: str) -> None:
         """Returns once the requests in flight have ended and the memory is free."""
-        await self._change(name, self._unload)
+        known = self._loaded if name in self._loaded else await self.names()
+        await self._change(name, known, partial(self._unload, name))
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for those in flight."""
@@ -200,25 +207,26 @@ class Registry:
         served, self._loaded = self.served(), {}
         await _close(served)
 
-    async def _change(self, name: str, change: Callable[[str], Coroutine[None, None, None]]) -> None:
+    async def _change(self, name: str, known: Collection[str], change: Callable[[], Awaitable[None]]) -> None:
         async def locked() -> None:
             async with self._locks[name]:
-                await change(name)
+                await change()
 
-        if name not in self._loaded and name not in await self.names():
+        if name not in self._loaded and name not in known:
             raise NotFoundError(f"The model repository has no model named {name!r}.")
         task = asyncio.create_task(locked())
         self._changes.add(task)
         task.add_done_callback(self._changes.discard)
         await asyncio.shield(task)  # a client that hangs up must not leave a model half loaded
 
-    async def _load(self, name: str) -> None:
+    async def _load(self, name: str, model_count: int) -> None:
         logger.info("Loading %s", name)
         self._absent[name] = [{"state": "LOADING"}]
         fresh: dict[str, Served] = {}
         try:
-            for version, loader in sorted((await _in_thread(lambda: self._repository.versions(name))).items()):
-                fresh[str(version)] = Served(name, str(version), await _in_thread(loader))
+            versions = await in_loader_thread(partial(self._repository.versions, name, 1 / max(model_count, 1)))
+            for version, loader in sorted(versions.items()):
+                fresh[str(version)] = Served(name, str(version), await in_loader_thread(loader))
             if not fresh:
                 raise ModelError("It has no version to serve.")
         except Exception as error:
@@ -254,24 +262,9 @@ async def _drain(models: Iterable[Served]) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(DRAIN_SECONDS):
             for served in models:
-                await served.statistics.idle.wait()
+                await served.statistics.in_flight.ended()
 
 
 async def _close(models: list[Served]) -> None:
     while models:
-        await _in_thread(models.pop().tensor_model.close)
-
-
-async def _in_thread(function: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but on a daemon thread, so that a long load cannot hold up Ctrl-C."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=LOADER_THREAD, daemon=True).start()
-    return await asyncio.wrap_future(future)
+        await in_loader_thread(models.pop().tensor_model.close)

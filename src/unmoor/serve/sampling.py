@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from unmoor.engine.request import Settings, TokenScore
+from unmoor.engine.request import Output, Settings, TokenScore
 from unmoor.errors import RequestError
 from unmoor.serve.json_input import Fields, Object, convert
 from unmoor.text.grammar import Grammar
@@ -157,6 +157,13 @@ def ranked_scores(score: TokenScore, tokenizer: Tokenizer, count: int | None = N
         str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": token_text(token, tokenizer)}
         for token, logprob in [(score.token_id, score.logprob), *score.top[:count]]
     }
+
+
+def score_count(output: Output) -> int:
+    """About how many log-probabilities it holds."""
+    return sum(
+        len(scores) * (1 + len(scores[-1].top)) for scores in (output.logprobs, output.prompt_logprobs) if scores
+    )
 
 
 def token_text(token_id: int, tokenizer: Tokenizer) -> str:

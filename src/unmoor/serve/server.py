@@ -20,6 +20,7 @@ from unmoor.serve.access import Access, check_key
 from unmoor.serve.http import Application, Route
 from unmoor.serve.kserve.grpc_service import KServeGrpc
 from unmoor.serve.kserve.http_routes import KServeHttp
+from unmoor.serve.limits import Bodies
 from unmoor.serve.listeners import GrpcListener, HttpListener, Listener, Tls, address, bind, check_tls
 from unmoor.serve.registry import DRAIN_SECONDS, Registry, Repository
 
@@ -180,12 +181,12 @@ class Server:
                 if port is not None
             }
             loopback = all(ipaddress.ip_address(sock.getsockname()[0]).is_loopback for sock in sockets.values())
-            access = Access(options.api_key, loopback)
+            guards = Access(options.api_key, loopback), Bodies()
             warn_if_open(options, loopback)
             builders: dict[str, Callable[[socket.socket], Listener]] = {
-                "HTTP": lambda sock: HttpListener(Application(http_routes(registry), access), sock, tls),
-                "gRPC": lambda sock: GrpcListener(KServeGrpc(registry, access).handlers(), sock, tls),
-                "metrics": lambda sock: HttpListener(Application(metrics.routes(registry), access), sock),
+                "HTTP": lambda sock: HttpListener(Application(http_routes(registry), *guards), sock, tls),
+                "gRPC": lambda sock: GrpcListener(KServeGrpc(registry, *guards).handlers(), sock, tls),
+                "metrics": lambda sock: HttpListener(Application(metrics.routes(registry), *guards), sock),
             }
             listeners = {protocol: builders[protocol](sock) for protocol, sock in sockets.items()}
             stack.pop_all()

@@ -34,6 +34,28 @@ class Histogram:
         self.seconds += ns / 1e9
 
 
+class InFlight:
+    """Counts the requests that need a model, each for the length of a `with`."""
+
+    __slots__ = ("_count", "_ended")
+
+    def __init__(self) -> None:
+        self._count, self._ended = 0, asyncio.Event()
+
+    def __enter__(self) -> None:
+        self._count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._count -= 1
+        if not self._count:
+            self._ended.set()
+
+    async def ended(self) -> None:
+        while self._count:
+            self._ended.clear()
+            await self._ended.wait()
+
+
 class Statistics:
     def __init__(self) -> None:
         self.success, self.fail, self.queue, self.compute = Duration(), Duration(), Duration(), Duration()
@@ -43,9 +65,7 @@ class Statistics:
         self.rows = 0
         self.last_inference_ms = 0
         self.queued = 0
-        self.in_flight = 0
-        self.idle = asyncio.Event()
-        self.idle.set()
+        self.in_flight = InFlight()
 
     @property
     def executions(self) -> int:
@@ -103,17 +123,14 @@ class Trace:
             self._statistics.first_token.add(monotonic_ns - self._arrived)
 
     def __enter__(self) -> Self:
-        self._statistics.in_flight += 1
-        self._statistics.idle.clear()
+        self._statistics.in_flight.__enter__()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         statistics, now = self._statistics, time.monotonic_ns()
         statistics.queued -= self._queued
         self._queued = False
-        statistics.in_flight -= 1
-        if not statistics.in_flight:
-            statistics.idle.set()
+        statistics.in_flight.__exit__()
         statistics.last_inference_ms = time.time_ns() // 1_000_000
         if error is not None:
             statistics.fail.add(now - self._arrived)

@@ -40,7 +40,8 @@ def chat_text(
             "Send it a plain prompt, or supply a template with --chat-template.",
             "messages",
         )
-    if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+    listed = isinstance(messages, Sequence) and messages
+    if not listed or not all(isinstance(message, Mapping) and "role" in message for message in messages):
         raise RequestError("A chat is a list of at least one message, each with a role and content.", "messages")
     turns = [{key: value for key, value in message.items() if value is not None} for message in messages]
     if continue_final_message:

@@ -52,7 +52,7 @@ class Grammar:
     def choice(cls, options: Sequence[str]) -> Self:
         if isinstance(options, str) or not options or not all(isinstance(option, str) for option in options):
             raise RequestError("A choice needs a list of at least one string.", "grammar")
-        return cls.lark("start: " + " | ".join(json.dumps(option, ensure_ascii=False) for option in options))
+        return cls.lark("start: " + json.dumps(list(options), ensure_ascii=False, separators=(" | ", ":"))[1:-1])
 
     @classmethod
     def lark(cls, source: str) -> Self:

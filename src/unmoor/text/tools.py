@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 from unmoor.errors import RequestError
@@ -86,15 +87,14 @@ def spell_out_tools(
 ) -> list[Mapping[str, Any]]:
     """The conversation with tools, calls and results as plain text in the Hermes format, for any other template."""
     spelled: list[Mapping[str, Any]] = []
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if calls := [call["function"] for call in message.get("tool_calls", ())]:
-            content += HERMES.write([(call["name"], _dump(call["arguments"])) for call in calls])
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-            if spelled and spelled[-1]["role"] == "user":  # many templates insist that roles alternate
-                content = f"{spelled.pop()['content']}\n{content}"
-        spelled.append({"role": role, "content": content} if calls or role != message["role"] else message)
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if not are_results:
+            spelled += map(_spell_out_calls, run)
+            continue
+        parts = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
+        if spelled and spelled[-1]["role"] == "user":  # many templates insist that roles alternate
+            parts.insert(0, spelled.pop()["content"])
+        spelled.append({"role": "user", "content": "\n".join(parts)})
     if not tools:
         return spelled
     example = HERMES.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
@@ -103,6 +103,13 @@ def spell_out_tools(
     # Some templates refuse a system message, so the lesson joins whichever message comes first.
     first, *rest = spelled
     return [{**first, "content": f"{lesson}\n\n{first['content']}"}, *rest]
+
+
+def _spell_out_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
+        return message
+    written = HERMES.write([(call["name"], _dump(call["arguments"])) for call in calls])
+    return {"role": message["role"], "content": message["content"] + written}
 
 
 def call_grammar(

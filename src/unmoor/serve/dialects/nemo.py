@@ -9,11 +9,13 @@ import orjson
 
 from unmoor.engine.request import Settings, TokenScore
 from unmoor.errors import RequestError
-from unmoor.serve.dialects.table import Dialect, Input, Values, decode_texts, padded
+from unmoor.serve.dialects.table import Dialect, Input, Values, decode_texts, padded, size_of
 from unmoor.serve.json_input import parse_json
-from unmoor.serve.prompts import check_length, off_loop
-from unmoor.serve.sampling import token_text
+from unmoor.serve.limits import check_characters
+from unmoor.serve.prompts import encode_chat
+from unmoor.serve.sampling import score_count, token_text
 from unmoor.serve.tensors import Replies, TensorRequest, Tensors, TensorSpec, strings
+from unmoor.serve.threads import off_loop
 
 DEFAULT_MAX_TOKENS = 256
 _input = partial(Input, dims=(-1,))
@@ -38,6 +40,7 @@ class Nemo(Dialect):
         _words("stop_words_list"),
         _words("end_strings"),
         _words("bad_words_list", setting="bad_words"),
+        _input("cache_salt", "BYTES", setting="cache_salt"),
         _input("add_BOS", "BOOL"),
         _input("apply_chat_template", "BOOL"),
         _input("echo", "BOOL"),
@@ -59,26 +62,31 @@ class Nemo(Dialect):
     )
 
     async def infer(self, request: TensorRequest) -> Replies:
+        rows, settings, prepared = await off_loop(size_of(request), self._prepare, request)
+        prompts, sentences = [ids for ids, _ in prepared], [echo for _, echo in prepared]
+        scores: list[list[TokenScore]] = [[] for _ in prompts]
+        scored = 0
+        async with aclosing(self.pieces(request, prompts, settings, self.signature.decoupled)) as pieces:
+            async for row, _, piece, last in pieces:
+                sentences[row] += piece.text  # a stream repeats all the text so far
+                scores[row] += [*(piece.prompt_logprobs or ())[1:], *(piece.logprobs or ())]
+                scored += score_count(piece)
+                if last or (self.signature.decoupled and piece.text):
+                    text = strings(sentences).reshape(request.inputs["prompts"].shape)
+                    details = await off_loop(scored, self._scores, rows, scores) if last else {}
+                    yield {"sentences": text, "outputs": text, **details}, last
+
+    def _prepare(self, request: TensorRequest) -> tuple[list[Values], list[Settings], list[tuple[list[int], str]]]:
         self.refuse_parameters(request.parameters)
         shape = request.inputs["prompts"].shape  # the generate routes put a list of prompts in one row
         if not 0 < shape[0] * shape[1] <= self.signature.max_batch_size:
             raise RequestError(f"A request takes from 1 to {self.signature.max_batch_size} prompts.", "prompts")
         texts = decode_texts("prompts", request.inputs["prompts"].ravel().tolist())
+        check_characters(list(map(len, texts)), self.model.context_length)
         words = self.read({name: array for name, array in request.inputs.items() if self._table[name].shared})
         others = {name: array for name, array in request.inputs.items() if name != "prompts" and name not in words}
         rows = [values for row in range(shape[0]) for values in [self.read(others, row) | words] * shape[1]]
-        settings = [self._settings(values) for values in rows]
-        check_length(self.model, max(map(len, texts)))
-        prepared = await off_loop(sum(map(len, texts)), lambda: list(map(self._prompt, texts, rows)))
-        prompts, sentences = [ids for ids, _ in prepared], [echo for _, echo in prepared]
-        scores: list[list[TokenScore]] = [[] for _ in prompts]
-        async with aclosing(self.pieces(request, prompts, settings, self.signature.decoupled)) as pieces:
-            async for row, _, piece, last in pieces:
-                sentences[row] += piece.text  # a stream repeats all the text so far
-                scores[row] += [*(piece.prompt_logprobs or ())[1:], *(piece.logprobs or ())]
-                if last or (self.signature.decoupled and piece.text):
-                    text = strings(sentences).reshape(shape)
-                    yield {"sentences": text, "outputs": text, **(self._scores(rows, scores) if last else {})}, last
+        return rows, [self._settings(values) for values in rows], list(map(self._prompt, texts, rows))
 
     def _settings(self, values: Values) -> Settings:
         decided: dict[str, Any] = {"top_p": values.get("top_p") or 1.0}
@@ -95,7 +103,7 @@ class Nemo(Dialect):
         """The prompt's ids, and the text that the answer starts with."""
         tokenizer = self.model.tokenizer
         if values.get("apply_chat_template"):
-            ids = self.model.chat_prompt(parse_json(text.encode(), "With 'apply_chat_template', a prompt"))
+            ids = encode_chat(self.model, parse_json(text.encode(), "With 'apply_chat_template', a prompt"))
             text = tokenizer.decode(ids, skip_special_tokens=False)
         else:
             ids = tokenizer.encode(text)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import orjson
 
 from unmoor.engine.request import Output, Settings
 from unmoor.errors import RequestError
+from unmoor.serve.limits import check_answer
 from unmoor.serve.prompts import open_stream
 from unmoor.serve.tensors import Array, Signature, TensorModel, TensorRequest, Tensors, TensorSpec
 
@@ -93,20 +95,29 @@ class Dialect(TensorModel):
         self, request: TensorRequest, prompts: Sequence[Sequence[int]], settings: Sequence[Settings], incremental: bool
     ) -> AsyncGenerator[tuple[int, int, Output, bool], None]:
         """Each piece, after its prompt's and its sample's numbers, and before whether it is the last of all."""
+        check_answer(prompts, settings, self.model.context_length)
+        unfinished = sum(each.n for each in settings)
         with ExitStack() as stack:
             streams, first = [], 0
             for shared, run in itertools.groupby(settings):
                 end = first + len(list(run))
-                stream = stack.enter_context(await open_stream(self.model, prompts[first:end], shared, incremental))
-                streams.append((first, shared.n, stream))
+                stream = await open_stream(self.model, prompts[first:end], shared, incremental, unfinished)
+                streams.append((first, shared.n, stack.enter_context(stream)))
                 first = end
-            unfinished = sum(each.n for each in settings)
             for first, samples, stream in streams:
                 async for piece in stream:
                     if request.trace:
                         request.trace.note_first_token(stream.first_token_ns)
                     unfinished -= piece.finish_reason is not None
                     yield first + piece.index // samples, piece.index % samples, piece, not unfinished
+
+
+def size_of(request: TensorRequest) -> int:
+    """What reading it costs, for `off_loop`."""
+    size = len(orjson.dumps(request.parameters)) if request.parameters else 0
+    for array in request.inputs.values():
+        size += array.size + (sum(map(len, array.flat)) if array.dtype.kind == "O" else 0)
+    return size
 
 
 def refuse_unless(name: str, value: Any, harmless: Collection[Any]) -> None:

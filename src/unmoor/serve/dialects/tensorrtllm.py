@@ -8,9 +8,10 @@ import numpy as np
 
 from unmoor.engine.request import Output, Settings
 from unmoor.errors import RequestError
-from unmoor.serve.dialects.table import Dialect, Input, Values, logprobs_of, padded
+from unmoor.serve.dialects.table import Dialect, Input, Values, logprobs_of, padded, size_of
 from unmoor.serve.prompts import encode_prompts
 from unmoor.serve.tensors import Replies, TensorRequest, Tensors, TensorSpec, strings
+from unmoor.serve.threads import off_loop
 from unmoor.text.grammar import Grammar
 
 
@@ -36,6 +37,7 @@ class TensorRtLlm(Dialect):
         Input("frequency_penalty", "FP32", setting="frequency_penalty"),
         Input("random_seed", "UINT64", setting="seed"),
         Input("seed", "UINT64", setting="seed"),
+        Input("cache_salt", "BYTES", setting="cache_salt"),
         Input("beam_width", "INT32", only=(1,)),
         Input("length_penalty", "FP32"),  # it ranks beams, and there is one
         Input("guided_decoding_guide_type", "BYTES"),
@@ -59,14 +61,8 @@ class TensorRtLlm(Dialect):
     )
 
     async def infer(self, request: TensorRequest) -> Replies:
-        self.refuse_parameters(request.parameters)
-        rows = [self.read(request.inputs, row) for row in range(len(request.inputs["text_input"]))]
-        for name in ("stream", "num_return_sequences", *(name for name in rows[0] if name.startswith("return_"))):
-            if any(row.get(name) != rows[0].get(name) for row in rows):
-                raise RequestError(f"Input {name!r} must be the same in every row of a batch.", name)
-        self.check_streaming(stream := rows[0].get("stream", False))
-        settings = [self._settings(row) for row in rows]
-        prompts = await encode_prompts(self.model, [row["text_input"] for row in rows])
+        rows, prompts, settings = await off_loop(size_of(request), self._prepare, request)
+        stream = rows[0].get("stream", False)
         totals = np.zeros((len(rows), settings[0].n), np.float32)
         whole = {}
         async with aclosing(self.pieces(request, prompts, settings, stream)) as pieces:
@@ -82,6 +78,16 @@ class TensorRtLlm(Dialect):
             texts = [echoes[row] + whole[row, sample].text for row, sample in sorted(whole)]
             outputs = [whole[place] for place in sorted(whole)]
             yield _reply(rows[0], range(len(rows)), range(settings[0].n), outputs, texts, totals), True
+
+    def _prepare(self, request: TensorRequest) -> tuple[list[Values], list[list[int]], list[Settings]]:
+        self.refuse_parameters(request.parameters)
+        rows = [self.read(request.inputs, row) for row in range(len(request.inputs["text_input"]))]
+        for name in ("stream", "num_return_sequences", *(name for name in rows[0] if name.startswith("return_"))):
+            if any(row.get(name) != rows[0].get(name) for row in rows):
+                raise RequestError(f"Input {name!r} must be the same in every row of a batch.", name)
+        self.check_streaming(rows[0].get("stream", False))
+        settings = [self._settings(row) for row in rows]
+        return rows, encode_prompts(self.model, [row["text_input"] for row in rows]), settings
 
     def _settings(self, values: Values) -> Settings:
         decided: dict[str, Any] = {"top_p": values.get("top_p") or 1.0, "grammar": _grammar(values)}

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import orjson
 
-from unmoor.engine.request import Output
+from unmoor.engine.request import Output, Settings
 from unmoor.errors import RequestError
-from unmoor.serve.dialects.table import Dialect, Input, Values, logprobs_of, refuse_unless
+from unmoor.serve.dialects.table import Dialect, Input, Values, logprobs_of, refuse_unless, size_of
 from unmoor.serve.json_input import parse_json, parse_object
 from unmoor.serve.prompts import embedding_prompts, encode_prompts
-from unmoor.serve.sampling import SamplingFields, ranked_scores, read_fields, read_grammar, read_settings
+from unmoor.serve.sampling import SamplingFields, ranked_scores, read_fields, read_grammar, read_settings, score_count
 from unmoor.serve.tensors import Replies, TensorRequest, Tensors, TensorSpec, strings
+from unmoor.serve.threads import off_loop
 
 DEFAULT_MAX_TOKENS = 16
 # A gRPC parameter is a scalar, so these may arrive as JSON in a string.
@@ -55,12 +56,7 @@ class Vllm(Dialect):
         self.check_streaming(stream := values.get("stream", False))
         if stream and values.get("exclude_input_in_output") is False:
             raise RequestError("A stream cannot repeat the prompt; set 'exclude_input_in_output' to true.", "stream")
-        fields = _sampling_params(values, request.parameters)
-        if fields.logprobs is None and ("logprobs" in wanted or "cumulative_logprob" in wanted):
-            fields.logprobs = 0
-        settings = read_settings(fields, grammar=read_grammar(fields), logprobs=fields.logprobs)
-        [prompt] = await encode_prompts(self.model, [values["text_input"]])
-        prompt = prompt[-(fields.truncate_prompt_tokens or 0) :]
+        prompt, settings = await off_loop(size_of(request), self._prepare, values, request.parameters, wanted)
         echo = "" if stream or values.get("exclude_input_in_output") else values["text_input"]
 
         # A reply has an element for every sample; one that has nothing new to say gets `silence`.
@@ -75,9 +71,18 @@ class Vllm(Dialect):
                 if stream or last:
                     reply = {"text_output": strings([echo + new.text for new in news])}
                     for name in wanted:
-                        reply[name] = self._detail(name, news, reasons, totals)
+                        size = sum(map(score_count, news))
+                        reply[name] = await off_loop(size, self._detail, name, news, reasons, totals)
                     yield reply, last
                     news[sample] = silence
+
+    def _prepare(self, values: Values, parameters: Mapping[str, Any], wanted: list[str]) -> tuple[list[int], Settings]:
+        fields = _sampling_params(values, parameters)
+        if fields.logprobs is None and ("logprobs" in wanted or "cumulative_logprob" in wanted):
+            fields.logprobs = 0
+        settings = read_settings(fields, grammar=read_grammar(fields), logprobs=fields.logprobs)
+        [prompt] = encode_prompts(self.model, [values["text_input"]])
+        return prompt[-(fields.truncate_prompt_tokens or 0) :], settings
 
     def _detail(self, name: str, news: list[Output], reasons: list[str], totals: list[float]) -> Any:
         match name:
@@ -93,13 +98,12 @@ class Vllm(Dialect):
         return np.array([len(new.token_ids) for new in news], np.uint32)
 
     async def _embed(self, text: str, wanted: list[str]) -> Tensors:
-        request = parse_object(text.encode(), "Input 'embedding_request'")
+        request = await off_loop(len(text), parse_object, text.encode(), "Input 'embedding_request'")
         refuse_unless("pooling_params", request.get("pooling_params") or {}, [{}])
-        content = request.get("input")
-        if type(content) is str:
-            [content] = await embedding_prompts(self.model, [content])
-        if type(content) is not list or any(type(token) is not int for token in content):
+        content: Any = request.get("input")
+        if type(content) not in (str, list):
             raise RequestError("The 'input' of 'embedding_request' must be a text or token ids.", "embedding_request")
+        [content] = await embedding_prompts(self.model, [content])
         [embedding] = await self.model.aembed([content])
         counts = {"num_input_tokens": len(content), "num_output_tokens": 0}
         reply = {name: np.array([count], np.uint32) for name, count in counts.items() if name in wanted}

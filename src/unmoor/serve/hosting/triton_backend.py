@@ -62,7 +62,7 @@ class HostedModel:
             submit(self._answer(asked, request.get_response_sender()))
 
     def finalize(self) -> None:
-        submit(self._served.statistics.idle.wait()).result()
+        submit(self._served.statistics.in_flight.ended()).result()
         self._served.tensor_model.close()
 
     async def _answer(self, request: TensorRequest, sender: Any) -> None:

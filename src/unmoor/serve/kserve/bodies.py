@@ -10,7 +10,7 @@ import orjson
 
 from unmoor.errors import RequestError
 from unmoor.serve.json_input import parse_object
-from unmoor.serve.kserve.parameters import check_tensor_parameters, model_parameters
+from unmoor.serve.kserve.parameters import check_tensor_parameters, checked_id, model_parameters
 from unmoor.serve.tensors import (
     DTYPES,
     Array,
@@ -96,7 +96,7 @@ def read_inference(signature: Signature, body: bytes, json_length: str | None) -
         check_tensor_parameters(name, options)
         outputs[name] = member(options, "binary_data", bool, binary)
     request = TensorRequest(inputs, model_parameters(parameters), outputs)
-    return Inference(request, member(message, "id", str, ""), outputs, binary)
+    return Inference(request, checked_id(member(message, "id", str, "")), outputs, binary)
 
 
 def _bare_input(signature: Signature, body: bytes) -> Tensors:
@@ -128,7 +128,7 @@ def read_generation(signature: Signature, body: bytes) -> tuple[TensorRequest, s
             parameters[key] = value
     if signature.max_batch_size and 1 < (rows := max(map(len, inputs.values()), default=1)) <= signature.max_batch_size:
         inputs = {name: np.repeat(array, rows, 0) if len(array) == 1 else array for name, array in inputs.items()}
-    return TensorRequest(inputs, model_parameters(parameters)), member(parameters, "id", str, "")
+    return TensorRequest(inputs, model_parameters(parameters)), checked_id(member(parameters, "id", str, ""))
 
 
 def _loose_input(signature: Signature, spec: TensorSpec, value: Any) -> Array:

@@ -1,7 +1,6 @@
 """KServe v2 and Triton's extensions to it, over gRPC."""
 
 import asyncio
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, NoReturn
@@ -11,29 +10,26 @@ from grpc.aio import ServicerContext
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as pb
 
-from unmoor.errors import NotFoundError, RequestError
+from unmoor.errors import NotFoundError, OverloadedError
 from unmoor.serve.access import Access, Needs
-from unmoor.serve.failures import Failure, UnsupportedError, failure_of
-from unmoor.serve.json_input import MAX_VALUES
+from unmoor.serve.failures import UnsupportedError, failure_of
 from unmoor.serve.kserve import config
-from unmoor.serve.kserve.parameters import EMPTY_FINAL, check_load_parameters, check_tensor_parameters, model_parameters
-from unmoor.serve.registry import Registry, Served
-from unmoor.serve.tensors import Signature, TensorRequest, Tensors, datatype_of, from_items, from_raw, to_raw
+from unmoor.serve.kserve.messages import fill_response, parse_message, read_request
+from unmoor.serve.kserve.parameters import EMPTY_FINAL, MAX_ID_LENGTH, check_load_parameters
+from unmoor.serve.limits import PATIENCE_SECONDS, SMALL_BODY_BYTES, Bodies
+from unmoor.serve.registry import Registry
+from unmoor.serve.threads import off_loop, parsing_size
 
 SERVICE = "inference.GRPCInferenceService"
 MAX_REQUESTS_PER_STREAM = 1024  # at once; the stream is not read further until one ends
-_CONTENTS = {
-    "BOOL": "bool_contents",
-    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
-    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
-    **{datatype: f"{datatype.lower()}_contents" for datatype in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
-}
+_CALL_IS_OVER = (grpc.aio.BaseError, asyncio.InvalidStateError)  # it was aborted here, or the client went
 
 
 class KServeGrpc:
-    def __init__(self, registry: Registry, access: Access) -> None:
-        self._registry = registry
-        self._access = access
+    """Messages arrive unparsed, so that access and limits are checked first."""
+
+    def __init__(self, registry: Registry, access: Access, bodies: Bodies) -> None:
+        self._registry, self._access, self._bodies = registry, access, bodies
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         unary: dict[str, tuple[Callable[[Any], Awaitable[Any]], Needs]] = {
@@ -44,51 +40,57 @@ class KServeGrpc:
             "ModelMetadata": (self._model_metadata, "key"),
             "ModelConfig": (self._config, "key"),
             "ModelStatistics": (self._statistics, "key"),
-            "ModelInfer": (self._infer, "key"),
             "RepositoryIndex": (self._index, "key"),
             "RepositoryModelLoad": (self._load, "control"),
             "RepositoryModelUnload": (self._unload, "control"),
         }
-        methods = {name: self._unary(getattr(pb, f"{name}Request"), *row) for name, row in unary.items()}
-        methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
-            self._stream, pb.ModelInferRequest.FromString, _serialize
-        )
-        health = {"Check": self._unary(health_pb2.HealthCheckRequest, self._health, "nothing")}
+        methods = {name: self._about(getattr(pb, f"{name}Request"), *row) for name, row in unary.items()}
+        methods["ModelInfer"] = self._unary(self._infer, "key")
+        methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream, None, _serialize)
+        health = {"Check": self._about(health_pb2.HealthCheckRequest, self._health, "nothing")}
         return [
             grpc.method_handlers_generic_handler(SERVICE, methods),
             grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
         ]
 
-    def _unary(self, request_type: Any, answer: Callable[[Any], Awaitable[Any]], needs: Needs) -> grpc.RpcMethodHandler:
-        async def handle(request: Any, context: ServicerContext) -> Any:
+    def _about(self, kind: Any, answer: Callable[[Any], Awaitable[Any]], needs: Needs) -> grpc.RpcMethodHandler:
+        async def parse_and_answer(wire: bytes) -> Any:
+            return await answer(await _parsed(kind, wire))
+
+        return self._unary(parse_and_answer, needs)
+
+    def _unary(self, answer: Callable[[bytes], Awaitable[Any]], needs: Needs) -> grpc.RpcMethodHandler:
+        async def handle(wire: bytes, context: ServicerContext) -> Any:
             try:
                 self._check_access(needs, context)
-                return await answer(request)
+                return await answer(wire)
             except Exception as error:
-                await _abort(context, failure_of(error))
+                await _abort(context, error)
 
-        return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, _serialize)
+        return grpc.unary_unary_rpc_method_handler(handle, None, _serialize)
 
     def _check_access(self, needs: Needs, context: ServicerContext) -> None:
         metadata = dict(context.invocation_metadata()) if self._access.api_key else {}
         self._access.check(needs, metadata.get("authorization", "").encode())
 
-    async def _infer(self, message: Any) -> Any:
+    async def _infer(self, wire: bytes) -> Any:
+        self._bodies.hold(len(wire))
+        message = await _parsed(pb.ModelInferRequest, wire)
         served = self._registry.get(message.model_name, message.model_version)
         signature = served.tensor_model.signature
         if signature.decoupled:
             raise UnsupportedError(f"Model {served.name!r} is decoupled; use ModelStreamInfer.")
-        outputs = await served.answer(_read_request(signature, message))
+        outputs = await served.answer(await served.prepare(parsing_size(wire), read_request, signature, message))
         response = pb.ModelInferResponse()
-        _fill_response(response, served, message.id, outputs)
+        fill_response(response, served, message.id, outputs)
         return response
 
-    async def _stream(self, messages: AsyncIterator[Any], context: ServicerContext) -> None:
+    async def _stream(self, messages: AsyncIterator[bytes], context: ServicerContext) -> None:
         try:
             self._check_access("key", context)
         except Exception as error:
-            await _abort(context, failure_of(error))
-        await _Stream(self._registry, context).run(messages)
+            await _abort(context, error)
+        await _Stream(self._registry, self._bodies, context).run(messages)
 
     async def _live(self, request: Any) -> Any:
         return pb.ServerLiveResponse(live=self._registry.live)
@@ -133,51 +135,69 @@ class KServeGrpc:
 class _Stream:
     """One ModelStreamInfer call. Its requests run side by side, and end with it if it is cancelled."""
 
-    def __init__(self, registry: Registry, context: ServicerContext) -> None:
-        self._registry = registry
-        self._context = context
+    def __init__(self, registry: Registry, bodies: Bodies, context: ServicerContext) -> None:
+        self._registry, self._bodies, self._context = registry, bodies, context
         self._errors_end_call = dict(context.invocation_metadata()).get("triton_grpc_error", "").lower() == "true"
         self._writing = asyncio.Lock()  # gRPC allows one write at a time
         self._room = asyncio.Semaphore(MAX_REQUESTS_PER_STREAM)
+        self._patience = asyncio.timeout(None)
+        self._call_later = asyncio.get_running_loop().call_later
 
-    async def run(self, messages: AsyncIterator[Any]) -> None:
+    async def run(self, messages: AsyncIterator[bytes]) -> None:
         try:
-            async with asyncio.TaskGroup() as requests:
-                async for message in messages:
+            async with self._patience, asyncio.TaskGroup() as requests:
+                async for wire in messages:
                     await self._room.acquire()
-                    requests.create_task(self._serve(message))
-        except* (grpc.aio.BaseError, asyncio.InvalidStateError):
-            pass  # the call is over: it was aborted here, or the client went during a write
+                    if len(wire) > SMALL_BODY_BYTES:  # even a refused one stays in memory until its reply is written
+                        async with self._writing:
+                            pass
+                    requests.create_task(self._serve(await _parsed(pb.ModelInferRequest, wire), wire))
+        except TimeoutError:
+            await _abort(self._context, OverloadedError(f"The client has read nothing for {PATIENCE_SECONDS} s."))
+        except ExceptionGroup as errors:
+            if unreadable := errors.split(_CALL_IS_OVER)[1]:  # a message, so there is no request to answer
+                await _abort(self._context, unreadable.exceptions[0])
 
-    async def _serve(self, message: Any) -> None:
+    async def _serve(self, message: Any, wire: bytes) -> None:
         try:
+            self._bodies.hold(len(wire))
             served = self._registry.get(message.model_name, message.model_version)
             signature = served.tensor_model.signature
-            async with aclosing(served.infer(_read_request(signature, message))) as replies:
+            request = await served.prepare(parsing_size(wire), read_request, signature, message)
+            async with aclosing(served.infer(request)) as replies:
                 async for outputs, final in replies:
                     if final and not outputs and signature.decoupled and not _wants_empty_final(message):
                         continue
                     reply = pb.ModelStreamInferResponse()
-                    _fill_response(reply.infer_response, served, message.id, outputs)
+                    fill_response(reply.infer_response, served, message.id, outputs)
                     await self._write(reply, final)
-        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+        except _CALL_IS_OVER:
             raise
         except Exception as error:
-            await self._fail(message, failure_of(error))
+            await self._fail(message, error)
         finally:
             self._room.release()
 
-    async def _fail(self, message: Any, failure: Failure) -> None:
+    async def _fail(self, message: Any, error: Exception) -> None:
         if self._errors_end_call:
             async with self._writing:
-                await _abort(self._context, failure)
-        heading = {"model_name": message.model_name, "id": message.id}
-        await self._write(pb.ModelStreamInferResponse(error_message=failure.message, infer_response=heading), True)
+                await _abort(self._context, error)
+        heading = {"model_name": message.model_name[:MAX_ID_LENGTH], "id": message.id[:MAX_ID_LENGTH]}
+        reply = pb.ModelStreamInferResponse(error_message=failure_of(error).message, infer_response=heading)
+        await self._write(reply, True)
 
     async def _write(self, reply: Any, final: bool) -> None:
         reply.infer_response.parameters["triton_final_response"].bool_param = final
         async with self._writing:
-            await self._context.write(reply)
+            giving_up = self._call_later(PATIENCE_SECONDS, self._patience.reschedule, 0)
+            try:
+                await self._context.write(reply)
+            finally:
+                giving_up.cancel()
+
+
+def _parsed(kind: Any, wire: bytes) -> Awaitable[Any]:
+    return off_loop(parsing_size(wire), parse_message, kind, wire)
 
 
 def _wants_empty_final(message: Any) -> bool:
@@ -188,37 +208,7 @@ def _serialize(message: Any) -> Any:
     return message.SerializeToString()
 
 
-async def _abort(context: ServicerContext, failure: Failure) -> NoReturn:
-    # The text travels in a header, and a client drops a call whose headers are large.
-    await context.abort(grpc.StatusCode[failure.grpc_code], failure.message.encode()[:2000].decode(errors="ignore"))
+async def _abort(context: ServicerContext, error: Exception) -> NoReturn:
+    failure = failure_of(error)
+    await context.abort(grpc.StatusCode[failure.grpc_code], failure.message)
     raise AssertionError("abort() always raises")
-
-
-def _read_request(signature: Signature, message: Any) -> TensorRequest:
-    raw = message.raw_input_contents
-    if raw and len(raw) != len(message.inputs):
-        raise RequestError("raw_input_contents must hold every input, or none.")
-    inputs: Tensors = {}
-    for number, tensor in enumerate(message.inputs):
-        name, datatype, shape = tensor.name, tensor.datatype, tensor.shape[:]
-        signature.admit(name, datatype, shape, inputs)
-        check_tensor_parameters(name, tensor.parameters)
-        if raw and tensor.HasField("contents"):
-            raise RequestError(f"Input {name!r} has contents, which cannot be mixed with raw_input_contents.", name)
-        if raw:
-            inputs[name] = from_raw(name, datatype, shape, raw[number])
-        elif datatype in _CONTENTS and math.prod(shape) <= MAX_VALUES:
-            inputs[name] = from_items(name, datatype, shape, getattr(tensor.contents, _CONTENTS[datatype]))
-        else:
-            raise RequestError(f"Input {name!r} must be sent in raw_input_contents, for its datatype or size.", name)
-    for tensor in message.outputs:
-        check_tensor_parameters(tensor.name, tensor.parameters)
-    parameters = {key: value for key, choice in message.parameters.items() for _, value in choice.ListFields()}
-    return TensorRequest(inputs, model_parameters(parameters), {tensor.name: None for tensor in message.outputs})
-
-
-def _fill_response(response: Any, served: Served, request_id: str, outputs: Tensors) -> None:
-    response.model_name, response.model_version, response.id = served.name, served.version, request_id
-    for name, array in outputs.items():
-        response.outputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
-        response.raw_output_contents.append(to_raw(array))

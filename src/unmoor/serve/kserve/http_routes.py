@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from starlette.requests import Request
@@ -11,13 +11,14 @@ from starlette.responses import Response
 
 from unmoor.errors import NotFoundError, RequestError
 from unmoor.serve.failures import UnsupportedError, failure_of
-from unmoor.serve.http import ERROR_HEADERS, ZLIB_WINDOWS, Route, event, event_stream, json_response
+from unmoor.serve.http import ERROR_HEADERS, ZLIB_WINDOWS, Route, event, event_stream, json_response, plain_error
 from unmoor.serve.json_input import parse_object
 from unmoor.serve.kserve import config
 from unmoor.serve.kserve.bodies import generation_reply, member, read_generation, read_inference
 from unmoor.serve.kserve.parameters import check_load_parameters
-from unmoor.serve.prompts import off_loop, parse_off_loop
 from unmoor.serve.registry import Registry, Served
+from unmoor.serve.tensors import TensorRequest
+from unmoor.serve.threads import off_loop, parsing_size
 
 JSON_LENGTH = "inference-header-content-length"
 
@@ -60,9 +61,8 @@ class KServeHttp:
             raise UnsupportedError(
                 f"Model {served.name!r} is decoupled; use generate, generate_stream or a gRPC stream."
             )
-        inference = await parse_off_loop(
-            body, partial(read_inference, signature, body, request.headers.get(JSON_LENGTH))
-        )
+        json_length = request.headers.get(JSON_LENGTH)
+        inference = await served.prepare(parsing_size(body), read_inference, signature, body, json_length)
         content, tail = inference.reply(_heading(served, inference.id), await served.answer(inference.request))
         headers = {}
         if tail:
@@ -73,19 +73,18 @@ class KServeHttp:
             content = await off_loop(len(content), zlib.compress, content, 1, ZLIB_WINDOWS[encoding])
         return Response(content, 200, headers, "application/octet-stream" if tail else "application/json")
 
-    async def _generate(self, request: Request, body: bytes) -> Response:
+    async def _read_generation(self, request: Request, body: bytes) -> tuple[Served, TensorRequest, dict[str, Any]]:
         served = self._registry.get(*_named(request))
-        generation, request_id = await parse_off_loop(
-            body, partial(read_generation, served.tensor_model.signature, body)
-        )
-        return json_response(generation_reply(_heading(served, request_id), await served.answer(generation)))
+        signature = served.tensor_model.signature
+        generation, request_id = await served.prepare(parsing_size(body), read_generation, signature, body)
+        return served, generation, _heading(served, request_id)
+
+    async def _generate(self, request: Request, body: bytes) -> Response:
+        served, generation, heading = await self._read_generation(request, body)
+        return json_response(generation_reply(heading, await served.answer(generation)))
 
     async def _generate_stream(self, request: Request, body: bytes) -> Response:
-        served = self._registry.get(*_named(request))
-        generation, request_id = await parse_off_loop(
-            body, partial(read_generation, served.tensor_model.signature, body)
-        )
-        heading = _heading(served, request_id)
+        served, generation, heading = await self._read_generation(request, body)
 
         async def events() -> AsyncGenerator[bytes, None]:
             async with aclosing(served.infer(generation)) as replies:
@@ -94,11 +93,11 @@ class KServeHttp:
                         yield event(generation_reply(heading, outputs))
 
         try:
-            return await event_stream(events(), lambda error: event({"error": failure_of(error).message}))
+            return await event_stream(events(), plain_error)
         except Exception as error:
             failure = failure_of(error)
             headers = ERROR_HEADERS.get(failure.status)
-            return Response(event({"error": failure.message}), failure.status, headers, "text/event-stream")
+            return Response(event(plain_error(failure)), failure.status, headers, "text/event-stream")
 
     async def _live(self, request: Request, body: bytes) -> Response:
         return _verdict(self._registry.live, "A model's engine has failed.")
@@ -126,10 +125,10 @@ class KServeHttp:
             raise RequestError(str(error)) from None  # Triton answers 400 on this route
 
     async def _index(self, request: Request, body: bytes) -> Response:
-        return json_response(await self._registry.index(member(parse_object(body or b"{}"), "ready", bool, False)))
+        return json_response(await self._registry.index(member(await _options(body), "ready", bool, False)))
 
     async def _load(self, request: Request, body: bytes) -> Response:
-        check_load_parameters(member(parse_object(body or b"{}"), "parameters", dict, {}))
+        check_load_parameters(member(await _options(body), "parameters", dict, {}))
         await self._registry.load(request.path_params["name"])
         return Response(media_type="application/json")
 
@@ -140,6 +139,10 @@ class KServeHttp:
 
 def _named(request: Request) -> tuple[str, str]:
     return request.path_params.get("name", ""), request.path_params.get("version", "")
+
+
+async def _options(body: bytes) -> dict[str, Any]:
+    return await off_loop(parsing_size(body), parse_object, body or b"{}")
 
 
 def _heading(served: Served, request_id: str) -> dict[str, Any]:

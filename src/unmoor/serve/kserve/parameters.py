@@ -5,6 +5,7 @@ from typing import Any
 
 from unmoor.errors import RequestError
 
+MAX_ID_LENGTH = 1024  # every reply of a stream repeats it
 EMPTY_FINAL = "triton_enable_empty_final_response"
 # None of these changes what a stateless model answers.
 _FOR_THE_SERVER = frozenset(
@@ -19,6 +20,12 @@ def model_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
         if key.startswith("triton_"):
             raise RequestError(f"Parameter {key!r} is not known, and names that start 'triton_' are reserved.", key)
     return kept
+
+
+def checked_id(request_id: str) -> str:
+    if len(request_id) > MAX_ID_LENGTH:
+        raise RequestError(f"A request's id may have at most {MAX_ID_LENGTH} characters.", "id")
+    return request_id
 
 
 def check_tensor_parameters(tensor: str, keys: Iterable[str]) -> None:

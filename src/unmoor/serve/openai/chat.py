@@ -9,10 +9,11 @@ import orjson
 from unmoor.engine.request import Output
 from unmoor.errors import RequestError
 from unmoor.serve.json_input import Object
+from unmoor.serve.limits import check_characters
 from unmoor.serve.openai.conversation import read_messages, read_tool_choice
 from unmoor.serve.openai.fields import ChatFields
 from unmoor.serve.openai.generation import LEAST_LOGPROB, Generation
-from unmoor.serve.prompts import check_length
+from unmoor.serve.prompts import encode_chat
 from unmoor.serve.sampling import read_grammar, read_settings
 from unmoor.text.tools import HERMES, CallPiece, CallReader, call_format, call_grammar, spell_out_tools
 
@@ -36,6 +37,9 @@ class ChatCompletion(Generation):
         self._streaming = fields.stream
         self._readers: defaultdict[int, CallReader] | None = None
 
+        messages = read_messages(fields.messages)
+        given = len(orjson.dumps([messages, fields.tools, fields.chat_template_kwargs]))
+        check_characters([given], model.context_length)
         answer = decided["grammar"] = read_grammar(fields)
         choice, functions = read_tool_choice(fields)
         tokenizer = model.tokenizer
@@ -48,10 +52,9 @@ class ChatCompletion(Generation):
             decided["skip_special_tokens"] = False  # a call's marker may be one; the grammar allows no other
             self._readers = defaultdict(lambda: CallReader(form, after_text=answer is None))
 
-        messages = read_messages(fields.messages)
-        check_length(model, len(orjson.dumps([messages, fields.tools, fields.chat_template_kwargs])))
         opens_reply = fields.add_generation_prompt
-        prompt = model.chat_prompt(
+        prompt = encode_chat(
+            model,
             messages if native else spell_out_tools(messages, functions),
             tools=fields.tools if native and fields.tools else None,
             add_generation_prompt=not fields.continue_final_message if opens_reply is None else opens_reply,

@@ -7,7 +7,7 @@ from unmoor.engine.request import Output, TokenScore
 from unmoor.serve.json_input import Object
 from unmoor.serve.openai.fields import CompletionFields, as_prompts
 from unmoor.serve.openai.generation import LEAST_LOGPROB, Generation
-from unmoor.serve.prompts import check_length
+from unmoor.serve.prompts import encode_prompts
 from unmoor.serve.sampling import read_grammar, read_settings
 from unmoor.text.decoding import TextStream
 
@@ -31,10 +31,7 @@ class TextCompletion(Generation):
             prompt_logprobs=max((count for count in listed if count is not None), default=None),
         )
         given = as_prompts(fields.prompt, "prompt")
-        check_length(model, max((len(prompt) for prompt in given if isinstance(prompt, str)), default=0))
-        encode = model.tokenizer.encode
-        prompts = [encode(prompt, fields.add_special_tokens) if isinstance(prompt, str) else prompt for prompt in given]
-        super().__init__(model, fields, prompts, settings)
+        super().__init__(model, fields, encode_prompts(model, given, fields.add_special_tokens), settings)
         self._echo = fields.echo
         self._given = None if fields.truncate_prompt_tokens else given
         self._offsets: dict[int, _Offsets] = {}

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+import orjson
 from msgspec import Meta, Struct
 
 from unmoor.errors import RequestError
 from unmoor.serve.json_input import Object, convert, parse_object
 from unmoor.serve.openai.fields import ChatFields, ContentPart, Message, ToolCall
 from unmoor.text.tools import FUNCTION_NAME, ToolChoice
+
+MAX_TOOLS_BYTES = 1 << 20  # a template may write them out at a hundred times the size
 
 
 class _Function(Struct):
@@ -62,6 +65,8 @@ def _call(call: ToolCall, path: str) -> Object:
 
 def read_tool_choice(fields: ChatFields) -> tuple[ToolChoice, list[Object]]:
     """Whether the reply may or must make a call, and the functions that it may call."""
+    if len(orjson.dumps(fields.tools)) > MAX_TOOLS_BYTES:
+        raise RequestError(f"The `tools` may take at most {MAX_TOOLS_BYTES >> 20} MiB as JSON.", "tools")
     names = [tool.function.name for tool in convert(fields.tools, list[_Tool], "tools")]
     functions = {name: tool["function"] for name, tool in zip(names, fields.tools, strict=True)}
     if len(functions) < len(names):

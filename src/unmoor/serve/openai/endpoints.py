@@ -15,20 +15,16 @@ from unmoor.serve.openai.chat import ChatCompletion
 from unmoor.serve.openai.completions import TextCompletion
 from unmoor.serve.openai.embeddings import embed
 from unmoor.serve.openai.errors import error_body
-from unmoor.serve.openai.fields import (
-    ChatFields,
-    CompletionFields,
-    EmbeddingFields,
-    GenerationFields,
-)
+from unmoor.serve.openai.fields import ChatFields, CompletionFields, EmbeddingFields, GenerationFields
 from unmoor.serve.openai.generation import Generation
-from unmoor.serve.prompts import off_loop, parse_off_loop
 from unmoor.serve.registry import Registry, Served
 from unmoor.serve.sampling import read_fields
+from unmoor.serve.threads import SLOW, off_loop, parsing_size
 
 if TYPE_CHECKING:
     from unmoor.api import Model
 
+T = TypeVar("T")
 F = TypeVar("F", bound=GenerationFields)
 
 NEMO_MAX_TOKENS = 512
@@ -70,20 +66,25 @@ def _find(registry: Registry, name: str | None) -> tuple[Served, "Model"]:
     return served, served.model
 
 
+async def _read(body: bytes, kind: type[T]) -> T:
+    return await off_loop(parsing_size(body), lambda: read_fields(parse_object(body), kind))
+
+
 async def _generate(
     registry: Registry, kind: type[F], prepare: Callable[["Model", F], Generation], request: Request, body: bytes
 ) -> Response:
-    fields = await parse_off_loop(body, lambda: read_fields(parse_object(body), kind))
+    fields = await _read(body, kind)
     if request.scope["path"].endswith("/"):  # NeMo's spelling brings NeMo's defaults, where a top_p of 0 is off
         fields.top_p = fields.top_p or None
         fields.max_tokens = NEMO_MAX_TOKENS if fields.max_tokens is None else fields.max_tokens
     served, model = _find(registry, fields.model)
-    generation = await off_loop(len(body), prepare, model, fields)
+    steers_template = isinstance(fields, ChatFields) and fields.chat_template_kwargs
+    generation = await served.prepare(SLOW if steers_template else len(body), prepare, model, fields)
     return await generation.respond(served)
 
 
 async def _embed(registry: Registry, request: Request, body: bytes) -> Response:
-    fields = await parse_off_loop(body, lambda: read_fields(parse_object(body), EmbeddingFields))
+    fields = await _read(body, EmbeddingFields)
     return await embed(*_find(registry, fields.model), fields)
 
 

@@ -11,6 +11,7 @@ from unmoor.errors import RequestError
 from unmoor.serve.json_input import Fields, Object
 from unmoor.serve.sampling import SamplingFields
 
+MAX_MESSAGES = 1 << 14
 Prompts = str | list[str | int | list[int]]
 
 
@@ -65,7 +66,7 @@ class Message(Struct):
 
 
 class ChatFields(GenerationFields, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0

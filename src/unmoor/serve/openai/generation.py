@@ -13,11 +13,13 @@ from unmoor.engine.request import Output, Settings
 from unmoor.errors import RequestError
 from unmoor.serve.http import event, event_stream, json_response
 from unmoor.serve.json_input import Object
-from unmoor.serve.openai.errors import error_event
+from unmoor.serve.limits import check_answer
+from unmoor.serve.openai.errors import error_body
 from unmoor.serve.openai.fields import GenerationFields
-from unmoor.serve.prompts import off_loop, open_stream
+from unmoor.serve.prompts import open_stream
 from unmoor.serve.registry import Served
-from unmoor.serve.sampling import ranked_scores
+from unmoor.serve.sampling import ranked_scores, score_count
+from unmoor.serve.threads import off_loop
 
 if TYPE_CHECKING:
     from unmoor.api import Model
@@ -39,6 +41,8 @@ class Generation(ABC):
         self.model, self.settings = model, settings
         self._fields = fields
         self._prompts = [prompt[-(fields.truncate_prompt_tokens or 0) :] for prompt in prompts]
+        check_answer(self._prompts, [settings] * len(prompts), model.context_length)
+        self._sequences = len(prompts) * settings.n
         self._prompt_tokens = sum(map(len, self._prompts))
         self._completion_tokens = self._cached_tokens = 0
 
@@ -79,13 +83,13 @@ class Generation(ABC):
             "model": served.name,
         }
         if self._fields.stream:
-            return await event_stream(self._events(served, head), error_event)
+            return await event_stream(self._events(served, head), error_body)
         with served.track(len(self._prompts)) as trace:
-            with await open_stream(self.model, self._prompts, self.settings, incremental=False) as stream:
+            with await open_stream(self.model, self._prompts, self.settings, False, self._sequences) as stream:
                 outputs = sorted([output async for output in stream], key=lambda output: output.index)
             trace.respond()
             trace.note_first_token(stream.first_token_ns)
-            return await off_loop(sum(map(_score_count, outputs)), lambda: json_response(head | self.reply(outputs)))
+            return await off_loop(sum(map(score_count, outputs)), lambda: json_response(head | self.reply(outputs)))
 
     async def _events(self, served: Served, head: Object) -> AsyncGenerator[bytes, None]:
         options = self._fields.stream_options
@@ -94,10 +98,10 @@ class Generation(ABC):
         # For each choice that has begun, the bytes before and after the text, if nothing else in its events varies.
         frames: dict[int, tuple[bytes, bytes] | None] = {}
         dumps, ending = orjson.dumps, b""
-        unfinished = len(self._prompts) * self.settings.n
+        unfinished = self._sequences
         with (
             served.track(len(self._prompts)) as trace,
-            await open_stream(self.model, self._prompts, self.settings) as stream,
+            await open_stream(self.model, self._prompts, self.settings, True, self._sequences) as stream,
         ):
             async for piece in stream:
                 if (frame := frames.get(piece.index)) and piece.finish_reason is None:
@@ -109,7 +113,7 @@ class Generation(ABC):
                     trace.respond()
                     trace.note_first_token(stream.first_token_ns)
                     frames[piece.index] = self._frame(head, piece.index)
-                chunk = {**head, "choices": [await off_loop(_score_count(piece), self._count_and_write, piece, first)]}
+                chunk = {**head, "choices": [await off_loop(score_count(piece), self._count_and_write, piece, first)]}
                 if options.continuous_usage_stats:
                     chunk["usage"] = self._usage()
                 if unfinished := unfinished - (piece.finish_reason is not None):
@@ -145,9 +149,3 @@ class Generation(ABC):
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
-
-
-def _score_count(output: Output) -> int:
-    return sum(
-        len(scores) * (1 + len(scores[-1].top)) for scores in (output.logprobs, output.prompt_logprobs) if scores
-    )

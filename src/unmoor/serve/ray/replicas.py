@@ -20,6 +20,7 @@ from unmoor.serve.access import Access
 from unmoor.serve.dialects import tensor_model
 from unmoor.serve.failures import UnsupportedError
 from unmoor.serve.http import Application
+from unmoor.serve.limits import Bodies
 from unmoor.serve.ray.cluster import keep_replica_on_loopback
 from unmoor.serve.ray.plan import Plan, Resources
 from unmoor.serve.registry import DRAIN_SECONDS, FixedRepository, Registry
@@ -96,7 +97,8 @@ class _BehindProxy:
             for route in http_routes(registry)
         ]
         self._registry = registry
-        self._by_loopback = {loopback: Application(routes, Access(api_key, loopback)) for loopback in (False, True)}
+        bodies = Bodies()
+        self._by_loopback = {local: Application(routes, Access(api_key, local), bodies) for local in (False, True)}
         self._header = (b"unmoor-replica", serve.get_replica_context().replica_id.unique_id.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,14 +48,14 @@ class Repository:
                 version,
                 max_batch_size=config.max_batch_size or None,
                 decoupled=config.model_transaction_policy.decoupled if has_policy else None,
-                memory_share=1 / (max(len(self.names()), 1) * len(versions)),
             )
             for version in versions
         ]
 
-    def versions(self, name: str) -> "Versions":
+    def versions(self, name: str, memory_share: float) -> "Versions":
         """What the server asks of a repository."""
-        return {stored.version: stored.serve for stored in self.read(name)}
+        versions = self.read(name)
+        return {stored.version: partial(stored.serve, memory_share / len(versions)) for stored in versions}
 
     def check_new_name(self, name: str) -> None:
         if not _NEW_NAME.fullmatch(name) or name.lower() == ALL:

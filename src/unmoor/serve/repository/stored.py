@@ -70,7 +70,6 @@ class StoredModel:
     options: Mapping[str, Any] = field(default_factory=dict)  # keywords of `unmoor.load`
     max_batch_size: int | None = None  # None leaves it to the dialect, as it does for `decoupled`
     decoupled: bool | None = None
-    memory_share: float = 1.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str) or not self.source:
@@ -84,15 +83,15 @@ class StoredModel:
                 kind = {int: "a whole number", str: "text", bool: "true or false"}[OPTION_TYPES[option]]
                 raise RepositoryError(f"Model '{self.name}' sets '{option}' to {value!r}; it must be {kind}.")
 
-    def load(self) -> "Model":
+    def load(self, memory_share: float = 1.0) -> "Model":
         from unmoor.api import load
 
-        return load(self.source, **self.options, memory_share=self.memory_share)
+        return load(self.source, **self.options, memory_share=memory_share)
 
-    def serve(self) -> "TensorModel":
+    def serve(self, memory_share: float) -> "TensorModel":
         from unmoor.serve.dialects import tensor_model
 
-        return tensor_model(self.load(), self.dialect, self.decoupled, self.max_batch_size)
+        return tensor_model(self.load(memory_share), self.dialect, self.decoupled, self.max_batch_size)
 
     def description(self) -> str:
         """The text of its `unmoor.json`."""
