@@ -1,6 +1,7 @@
 """Text files that people write: prompts, templates and data sets."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,18 @@ def numbered_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
 
 
+def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    for number, line in numbered_lines(path):
+        try:
+            yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UnmoorError(f"Line {number} of {path} is not JSON: {getattr(error, 'msg', error)}.") from None
+
+
 def read_records(path: Path, field: str) -> list[dict[str, Any]]:
     """JSON lines, each an object with text under `field`."""
     records = []
-    for number, line in numbered_lines(path):
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise UnmoorError(f"Line {number} of {path} is not JSON: {getattr(error, 'msg', error)}.") from None
+    for number, record in json_lines(path):
         if not isinstance(record, dict) or not isinstance(record.get(field), str):
             raise UnmoorError(f'Line {number} of {path} must be an object such as {{"{field}": "Some text"}}.')
         records.append(record)

@@ -45,7 +45,8 @@ def test_files_are_read_however_they_were_saved(name, content, documents, tmp_pa
         ("a.jsonl", "", "holds no text"),
         ("a.json", "[]", "holds no text"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "Line 2 of .* has no text"),
-        ("a.jsonl", '{"text": "a"}\n\n{"text"', "line 3 is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text"', "Line 3 of .* is not JSON"),
+        ("a.json", '[\n"a",\n"b"\n"c"]', "not JSON.* line 4"),
         ("a.parquet", "text", "cannot be read as Parquet"),
     ],
 )

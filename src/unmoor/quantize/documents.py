@@ -9,7 +9,7 @@ from typing import Any
 
 from unmoor.checkpoint.remote.downloads import reporting
 from unmoor.errors import UnmoorError
-from unmoor.text_files import numbered_lines, read_text
+from unmoor.text_files import json_lines, read_text
 
 Document = str | list[Mapping[str, Any]]  # text, or a chat's messages
 
@@ -47,17 +47,13 @@ def _records(path: Path) -> list[tuple[str, Any]]:
         return [("The text", read_text(path))]
     try:
         whole = json.loads(read_text(path))
-    except (ValueError, RecursionError):  # NeMo's .json files have a record on each line
-        return [(f"Line {number}", _parsed(line, number, path)) for number, line in numbered_lines(path)]
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", None) != "Extra data" and read_text(path).strip():
+            raise UnmoorError(f"{path} is not JSON: {error}.") from None
+        # There is a record on each line, as in NeMo's .json files too.
+        return [(f"Line {number}", record) for number, record in json_lines(path)]
     listed = isinstance(whole, list) and not _is_chat(whole)
     return [(f"Item {number}", item) for number, item in enumerate(whole if listed else [whole], 1)]
-
-
-def _parsed(line: str, number: int, path: Path) -> Any:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        raise UnmoorError(f"{path} is not JSON, and its line {number} is not JSON either, as in JSON Lines.") from None
 
 
 def _parquet_rows(path: Path) -> list[Any]:
