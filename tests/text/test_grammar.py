@@ -89,6 +89,29 @@ def test_a_grammar_that_cannot_be_honoured_is_refused(make):
         Matcher(make(), tokenizer_of("gpt2"), 390, [389])
 
 
+def rule_chain(length, brackets=0):
+    links = (f'r{i}: "a" {"(" * brackets}r{i + 1}{")" * brackets}\n' for i in range(length))
+    return Grammar.lark(f'start: <|endoftext|> r0\n{"".join(links)}r{length}: "a"')
+
+
+def schema_chain(length):
+    links = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
+    return Grammar.json_schema({"$ref": "#/$defs/0", "$defs": links | {str(length): {}}})
+
+
+@pytest.mark.parametrize(
+    "grammar", [rule_chain(10_000), rule_chain(1000, brackets=25), schema_chain(4000), Grammar.regex("a?" * 100_000)]
+)
+def test_a_grammar_that_would_crash_or_hang_its_compiler_is_refused(grammar):
+    with pytest.raises(RequestError, match="too deep or too costly"):
+        Matcher(grammar, tokenizer_of("gpt2"), 390, [389])
+
+
+@pytest.mark.parametrize("grammar", [rule_chain(210), schema_chain(70), Grammar.choice([*map(str, range(2000))])])
+def test_a_large_grammar_passes_its_trial(grammar):
+    assert allowed_ids(Matcher(grammar, tokenizer_of("gpt2"), 390, [389]))
+
+
 @pytest.mark.parametrize("kind", ["huggingface", "sentencepiece"])
 def test_a_single_token_is_permitted_only_if_the_reply_stays_valid(kind):
     tokenizer, chance = tokenizer_of(kind), random.Random(0)

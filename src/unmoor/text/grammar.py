@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from weakref import WeakKeyDictionary
 
 from unmoor.errors import RequestError
+from unmoor.text.grammar_trial import Outline, compiles_safely, is_small
 from unmoor.text.tokenizer import Tokenizer, checked_text
 
 if TYPE_CHECKING:
@@ -76,7 +77,9 @@ class Matcher:
                 source = LLMatcher.grammar_from_lark(grammar.source)
         except ValueError as error:
             raise RequestError(f"The schema is not valid JSON: {error}.", "grammar") from error
-        vocabulary = _vocabulary(tokenizer, vocab_size, tuple(eos_ids))
+        vocabulary, outline = _vocabulary(tokenizer, vocab_size, tuple(eos_ids))
+        if not (is_small(grammar.source) or compiles_safely(source, outline)):
+            raise RequestError("The grammar is too deep or too costly to compile. Simplify it.", "grammar")
         self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         self._words = (vocab_size + 31) // 32
         self._use_mask(np.zeros((vocabulary.vocab_size + 31) // 32, np.int32))
@@ -131,6 +134,11 @@ class _Spellings:
         self._lead = "\n" if tokenizer.drops_first_space else ""
         self._lead_count = len(tokenizer.encode(self._lead, add_special_tokens=False))
 
+    def outline(self) -> Outline:
+        kept = {*self.special_token_ids, *self._single_bytes.values()}
+        spellings = tuple((token, self.tokens[token]) for token in kept)
+        return Outline(len(self.tokens), self.eos_token_id, tuple(self.special_token_ids), spellings)
+
     def __call__(self, forced: bytes) -> list[int]:
         """Tokens for text that the grammar forces: the model's usual ones, provided that they spell it exactly."""
         usual = self._tokenizer.encode(self._lead + forced.decode(), add_special_tokens=False)[self._lead_count :]
@@ -143,10 +151,10 @@ class _Spellings:
         return [self._single_bytes[byte] for byte in takewhile(self._single_bytes.__contains__, forced)]
 
 
-_vocabularies: "WeakKeyDictionary[Tokenizer, dict[tuple[int, ...], LLTokenizer]]" = WeakKeyDictionary()
+_vocabularies: "WeakKeyDictionary[Tokenizer, dict[tuple[int, ...], tuple[LLTokenizer, Outline]]]" = WeakKeyDictionary()
 
 
-def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]) -> "LLTokenizer":
+def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]) -> "tuple[LLTokenizer, Outline]":
     from llguidance import LLTokenizer, TokenizerWrapper
 
     built = _vocabularies.setdefault(tokenizer, {})
@@ -154,5 +162,6 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...])
     if key not in built:
         # llguidance insists on an end token. A model without one gets an id that it cannot choose.
         ends = [token for token in eos_ids if 0 <= token < vocab_size] or [(vocab_size + 31) // 32 * 32]
-        built[key] = LLTokenizer(TokenizerWrapper(_Spellings(tokenizer, vocab_size, ends[0])), eos_token=ends)
+        spellings = _Spellings(tokenizer, vocab_size, ends[0])
+        built[key] = LLTokenizer(TokenizerWrapper(spellings), eos_token=ends), spellings.outline()
     return built[key]
