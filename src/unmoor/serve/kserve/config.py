@@ -4,7 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
-from tritonclient.grpc.model_config_pb2 import ModelConfig
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelParameter
 
 from unmoor.errors import NotFoundError
 from unmoor.serve.registry import Registry
@@ -45,6 +45,7 @@ def model_config(name: str, signature: Signature) -> ModelConfig:
         data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
         return {"name": spec.name, "data_type": data_type, "dims": spec.dims}
 
+    length = signature.context_length
     return ModelConfig(
         name=name,
         backend=signature.backend,
@@ -55,7 +56,7 @@ def model_config(name: str, signature: Signature) -> ModelConfig:
         optimization={"input_pinned_memory": {"enable": False}, "output_pinned_memory": {"enable": False}},
         instance_group=[{"name": f"{name}_0", "kind": "KIND_CPU", "count": 1}],
         model_transaction_policy={"decoupled": True} if signature.decoupled else None,
-        parameters={"max_model_len": {"string_value": str(length)}} if (length := signature.context_length) else None,
+        parameters={"max_model_len": ModelParameter(string_value=str(length))} if length else None,
     )
 
 
