@@ -54,7 +54,7 @@ def load(
     heads: int | None = None,
     chat_template: str | None = None,
     cache_tokens: int | None = None,
-    kv_cache: Literal["fp8"] | None = None,
+    kv_cache: Literal["fp8", "float"] | None = None,
     max_context: int | None = None,
     memory_share: float = 1.0,
     speculate: bool = True,
@@ -65,7 +65,7 @@ def load(
     placement = place(device, tensor_parallel, pipeline_parallel)
     _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     _check_choice("quantize", quantize, ("int8", "int4"))
-    _check_choice("kv_cache", kv_cache, ("fp8",))
+    _check_choice("kv_cache", kv_cache, ("fp8", "float"))
     for name, count in {"threads": threads, "heads": heads, "cache_tokens": cache_tokens}.items():
         if count is not None:
             whole_number(name, count, 1)

@@ -21,7 +21,7 @@ class BackendOptions:
     threads: int | None = None  # None uses the cores that this process may use
     cache_tokens: int | None = None  # room in the KV cache; None sizes it from free memory
     memory_share: float = 1.0  # of that default room, where several models share a machine
-    kv_cache: Literal["fp8"] | None = None  # None is as precise as the weights, unless the checkpoint says FP8
+    kv_cache: Literal["fp8", "float"] | None = None  # None follows the weights, or the checkpoint's cache scales
 
     def element_for(self, layer: str) -> Literal["int8", "int4"] | None:
         """What `quantize` makes of a layer. Routers are left, and the head keeps 8 bits: errors there cost the most."""

@@ -50,7 +50,7 @@ class Loading:
     cache_tokens: Annotated[
         int | None, _model_flag("Room in the KV cache; by default, sized from free memory.", min=1)
     ] = None
-    kv_cache: Annotated[Literal["fp8"] | None, _model_flag("Keep keys and values in 8 bits.")] = None
+    kv_cache: Annotated[Literal["fp8", "float"] | None, _model_flag("How keys and values are cached.")] = None
     max_context: Annotated[int | None, _model_flag("A context length below the model's own.", min=1)] = None
     speculate: Annotated[
         bool, _model_flag("Draft tokens from the prompt; output is unchanged.", "--speculation/--no-speculation")

@@ -13,7 +13,7 @@ from unmoor.backends.cpu.machine import Arena, free_memory, usable_cores
 from unmoor.backends.cpu.matrix import float_format, matrix_format
 from unmoor.backends.cpu.program import SCRATCH_FLOATS, Program, shared_pool
 from unmoor.backends.cpu.sampler import Sampler
-from unmoor.backends.cpu.target import FLOAT8, FLOAT32, Format, Target, padded
+from unmoor.backends.cpu.target import BYTE_CACHE, FLOAT8, FLOAT32, Format, Target, padded
 from unmoor.backends.protocol import IDLE_TOKENS, BackendOptions, Span
 from unmoor.backends.sizing import Sizing
 from unmoor.errors import UnmoorError
@@ -107,11 +107,14 @@ class CpuBackend:
 
 
 def _cache_format(graph: Graph, options: BackendOptions, target: Target) -> Format:
-    """Keys and values are as precise as the weights, but at least 16 bits unless FP8 is asked for."""
-    if options.kv_cache == "fp8" or graph.spec.cache_scales:
+    """Attention works in the same numbers as the product before it, unless an option or the checkpoint differs."""
+    if options.kv_cache == "fp8" or (graph.spec.cache_scales and options.kv_cache is None):
         return FLOAT8
     if options.dtype == "float32":
         return FLOAT32
+    in_bytes = matrix_format(target, options, graph.weights, ["layers.0.k"]).inputs == "i8"
+    if in_bytes and graph.spec.causal and options.kv_cache is None:
+        return BYTE_CACHE
     keys = graph.weights["layers.0.k.weight"]
     is_rounded = options.quantize or isinstance(keys, QuantizedTensor)
     return float_format(target, options, "bfloat16" if is_rounded else keys.dtype.name)

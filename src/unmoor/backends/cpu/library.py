@@ -20,6 +20,7 @@ from llvmlite import binding as llvm
 from unmoor.backends.cpu.machine import usable_cores
 from unmoor.backends.cpu.target import (
     BFLOAT16,
+    BYTE_CACHE,
     FLOAT8,
     FLOAT16,
     FLOAT32,
@@ -41,7 +42,7 @@ _MOST_COMPILERS = 8
 
 def kernel_formats(target: Target) -> dict[str, Format | None]:
     """Every kernel's name, and the format that it is compiled for."""
-    caches = FLOAT32, FLOAT16, target.bfloat16, FLOAT8
+    caches = FLOAT32, FLOAT16, target.bfloat16, FLOAT8, BYTE_CACHE
     packed = FLOAT32, FLOAT16, BFLOAT16, target.bfloat16, INT8, INT4
     every = (*packed, FLOAT8, SCALED_INT8, SCALED_INT4)
     by_format = {"attend": caches, "remember": caches, "multiply": every, "pack": packed, "prepare": every}

@@ -120,8 +120,8 @@ class Lowering:
     def _attention(self, op: Attention) -> list[Call]:
         spec, batch, cache = self.spec, self.batch, self.cache
         q_norm, k_norm = map(self._norm, op.qk_norms) if op.qk_norms else (_NO_NORM, _NO_NORM)
-        key_unit, value_unit = spec.cache_scales[op.layer] if spec.cache_scales else (1, 1)
-        gain = FLOAT8_GAIN if cache.form == FLOAT8 else 1
+        scales = spec.cache_scales[op.layer] if spec.cache_scales else (1.0, 1.0)
+        key_unit, value_unit = (float(FLOAT8_GAIN * scale) if cache.form == FLOAT8 else 1.0 for scale in scales)
         attend = records.Attend(
             x=self.values[op.x],
             out=self._value(op.out, spec.heads * spec.head_size),
@@ -132,6 +132,7 @@ class Lowering:
             cache=cache.layer(op.layer),
             like=ONCE,
             block_stride=cache.block_stride,
+            head_stride=cache.head_stride,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,
@@ -139,8 +140,8 @@ class Lowering:
             q_norm=q_norm,
             k_norm=k_norm,
             scale=float(op.scale),
-            key_unit=float(gain * key_unit),
-            value_unit=float(gain * value_unit),
+            key_unit=key_unit,
+            value_unit=value_unit,
             window=op.window or spec.context_length,
             causal=spec.causal,
         )

@@ -155,6 +155,7 @@ class Attend(NamedTuple):
     cache: Weights  # this layer's part of the first block; `[block][layer][head][keys, values]`
     like: Inputs  # only its element matters
     block_stride: int
+    head_stride: int
     heads: int
     kv_heads: int
     head_size: int

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from llvmlite import binding as llvm
 
-# The last three are words of weights: see `tile.py`.
-Element = Literal["f32", "f16", "bf16", "f8", "i8", "u16", "i32", "i64", "nibbles", "scaled_nibbles", "scaled_bytes"]
+Packed = Literal["nibbles", "scaled_nibbles", "scaled_bytes", "scaled_values"]  # words of weights: see `tile.py`
+Element = Literal["f32", "f16", "bf16", "f8", "i8", "u16", "i32", "i64", Packed]
 SIZES = dict.fromkeys(get_args(Element), 4) | {"f16": 2, "bf16": 2, "u16": 2, "f8": 1, "i8": 1, "i64": 8}
 
 ROTATION = 64  # inputs in a Hadamard block; every row is padded to a multiple of this
@@ -33,6 +33,8 @@ class Format:
             return depth // 2 + 2 * depth // GROUP
         if self.weights == "scaled_nibbles":  # at most
             return depth // 2 + 4 * depth // GROUP
+        if self.weights == "scaled_values":
+            return depth + 4
         return depth // self.packing * SIZES[self.weights]
 
 
@@ -45,6 +47,7 @@ INT4 = Format("int4", "nibbles", "i8")
 FLOAT8 = Format("float8", "f8", "f32")
 SCALED_INT8 = Format("scaled_int8", "scaled_bytes", "i8")
 SCALED_INT4 = Format("scaled_int4", "scaled_nibbles", "i8")
+BYTE_CACHE = Format("byte_cache", "scaled_values", "i8")
 
 
 @dataclass(frozen=True)

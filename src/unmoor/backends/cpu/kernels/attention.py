@@ -1,32 +1,29 @@
-"""Paged attention. A tile's rows are the queries that share one key-value head, so they share each read of the cache.
-
-A block holds a head's keys as one panel whose outputs are tokens, and its values as panels whose depth is tokens.
-"""
+"""Paged attention. A tile's rows are the queries that share one key-value head, and so each read of the cache."""
 
 import math
 from typing import NamedTuple
 
-from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2, nearest_float8
-from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
-from unmoor.backends.cpu.kernels.pack import store_words
-from unmoor.backends.cpu.kernels.pointer import address, cast, claim, copy_element, holds, load, prefetch, store
-from unmoor.backends.cpu.kernels.rows import apply_norm
-from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, packing, place
-from unmoor.backends.cpu.kernels.vector import (
-    column,
-    filled,
-    fma,
-    lane_numbers,
-    largest,
-    maximum,
-    minimum,
-    total,
-    where,
-)
-from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
-from unmoor.backends.cpu.target import FLOAT8_GAIN
+import numpy as np
 
-_LOOKAHEAD = 4  # pages
+from unmoor.backends.cpu.kernels.functions import LOG2_E, exp2
+from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, inline
+from unmoor.backends.cpu.kernels.paging import (
+    fetch_scales,
+    key_words,
+    place_query,
+    place_weights,
+    remember_token,
+    restore,
+    scale_scores,
+    value_panel,
+)
+from unmoor.backends.cpu.kernels.pointer import address, cast, claim, load, prefetch, store
+from unmoor.backends.cpu.kernels.rows import apply_norm
+from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile
+from unmoor.backends.cpu.kernels.vector import filled, fma, lane_numbers, largest, maximum, total, where
+from unmoor.backends.cpu.records import NO_NORM, Attend, Norm, Pointer, Turn
+
+_LOOKAHEAD = 8  # pages
 
 
 def turn(op: Turn, row: int, _scratch: Pointer) -> None:
@@ -63,46 +60,17 @@ def _read_turned_head(op: Attend, row: int, head: int, norm: Norm, out: Pointer)
 
 
 @inline
-def _panel_size(op: Attend) -> int:
-    """Elements in a block's keys for one head, and in its values."""
-    return op.depth // packing(op.like) * PANEL
-
-
-@inline
-def _keys(op: Attend, row: int, block: int, head: int) -> Pointer:
-    return op.cache + op.step.blocks[op.step.tables[row] + block] * op.block_stride + head * 2 * _panel_size(op)
-
-
-@inline
-def _encode(op: Attend, x: Pointer, unit: float, words: Pointer) -> None:
-    # A block's unused slots are multiplied by zero, so whatever an earlier sequence left there has to be finite.
-    limit = 65504.0 if holds(op.cache, "f16") else 3e38
-    for i in range(0, op.depth, LANES):
-        if holds(op.cache, "f8"):
-            store(words + i, nearest_float8(load(x + i) / (unit / FLOAT8_GAIN)) * (1 / FLOAT8_GAIN))
-        else:
-            store_words(words, op.like, i, minimum(maximum(load(x + i), -limit), limit))
+def _cached_head(op: Attend, row: int, block: int, head: int) -> Pointer:
+    return op.cache + op.step.blocks[op.step.tables[row] + block] * op.block_stride + head * op.head_stride
 
 
 @inline
 def _remember(op: Attend, row: int, head: int, scratch: Pointer) -> None:
     block, slot = divmod(op.step.positions[row], PANEL)
-    keys, words = _keys(op, row, block, head), cast(scratch + 4 * op.depth, op.cache)
-    _read_turned_head(op, row, op.heads + head, op.k_norm, scratch)
-    _encode(op, scratch, op.key_unit, words)
-    for word in range(op.depth // packing(op.like)):
-        copy_element(keys + word * PANEL + slot, words + word)
-
-    _read_head(op, row, op.heads + op.kv_heads + head, scratch)
-    _encode(op, scratch, op.value_unit, words)
-    word, half = divmod(slot, packing(op.like))
-    for i in range(0, op.depth, LANES):
-        at = keys + _panel_size(op) + (i // PANEL * (PANEL // packing(op.like)) + word) * PANEL + i % PANEL
-        if packing(op.like) == 1:
-            store(at, load(words + i))
-        else:
-            pairs = cast(at, "i32")
-            store(pairs, load(pairs) & 0xFFFF0000 >> 16 * half | load(cast(words, "u16") + i) << 16 * half)
+    key, value = scratch, scratch + op.depth
+    _read_turned_head(op, row, op.heads + head, op.k_norm, key)
+    _read_head(op, row, op.heads + op.kv_heads + head, value)
+    remember_token(_cached_head(op, row, block, head), op, slot, key, value, value + op.depth)
 
 
 def remember(op: Attend, task: int, scratch: Pointer) -> None:
@@ -133,13 +101,12 @@ def _peak(scores: Pointer, length: int, start: int, end: int) -> float:
 
 
 @inline
-def _weigh(scores: Pointer, length: int, peak: float, scale: float, tile: Pointer, row: int) -> float:
+def _weigh(op: Attend, scores: Pointer, peak: float, slope: float, pages: Pointer, blocks: int, tile: Pointer, row: int) -> float:
     """Writes the softmax's numerators into a row of the tile, and returns their sum."""
     sums = filled(0.0, 2)
-    for i in range(0, length, PANEL):
-        weights = exp2((load(scores + i, 2) - peak) * (scale * LOG2_E))
-        store(place(tile, row, i), column(weights, 0))
-        store(place(tile, row, i + LANES), column(weights, 1))
+    for block in range(blocks):
+        weights = exp2((load(scores + block * PANEL, 2) - peak) * slope)
+        place_weights(tile, cast(pages[block], op.cache), op, row, block, weights)
         sums += weights
     return float(total(sums))
 
@@ -166,17 +133,31 @@ def _list_queries(op: Attend, task: int, room: Pointer) -> _Queries:
 
 
 @inline
-def _list_pages(op: Attend, queries: _Queries, pages: Pointer, limit: int) -> tuple[int, int]:
-    """Lists the pages of up to `limit` blocks in the order that a task reads them. Returns its range of blocks."""
+def _visible_blocks(op: Attend, queries: _Queries) -> tuple[int, int]:
+    """The first, and how many."""
     first = _visible(op, queries.rows[0])[0] // PANEL
-    count = min(limit, -(-_visible(op, queries.rows[queries.height - 1])[1] // PANEL) - first)
-    for block in range(count):
-        keys = _keys(op, queries.rows[0], first + block, queries.kv_head)
-        pages[block] = address(keys)
+    return first, -(-_visible(op, queries.rows[queries.height - 1])[1] // PANEL) - first
+
+
+@inline
+def _list_pages(op: Attend, queries: _Queries, first: int, blocks: int, pages: Pointer) -> None:
+    """In the order that a task reads them: every block's keys, every block's first panel of values, and so on."""
+    for block in range(blocks):
+        head = _cached_head(op, queries.rows[0], first + block, queries.kv_head)
+        pages[block] = address(head)
         for panel in range(op.depth // PANEL):
-            values = keys + _panel_size(op) + panel * (PANEL // packing(op.like)) * PANEL
-            pages[(1 + panel) * count + block] = address(values)
-    return first, count
+            pages[(1 + panel) * blocks + block] = address(value_panel(head, op, panel))
+
+
+@inline
+def _list_first_keys(op: Attend, queries: _Queries, pages: Pointer) -> None:
+    """What to fetch for the next task while this one reads its last values, and so in pieces of their size."""
+    first, blocks = _visible_blocks(op, queries)
+    block, panel = 0, 0
+    for page in range(_LOOKAHEAD):
+        head = _cached_head(op, queries.rows[0], first + min(block, blocks - 1), queries.kv_head)
+        pages[page] = address(value_panel(head, op, panel - op.depth // PANEL))
+        block, panel = (block, panel + 1) if (panel + 1) * PANEL < op.depth else (block + 1, 0)
 
 
 @inline
@@ -196,50 +177,53 @@ def _fetch_inputs(op: Attend, queries: _Queries) -> None:
 
 def attend(op: Attend, task: int, scratch: Pointer) -> None:
     """An item is twice its first query's number, plus one if its span is so short that this task also caches it."""
-    notes, lists = scratch + 5 * op.depth, cast(scratch + 5 * op.depth + PANEL, "i32")
-    out = notes + PANEL + 4 * TILE_ROWS
-    pages = cast(out + TILE_ROWS * op.depth, "i64")
+    notes = scratch + 4 * op.depth  # for each row of the tile
+    units, excesses, peaks, sums = notes, notes + TILE_ROWS, notes + 2 * TILE_ROWS, notes + 3 * TILE_ROWS
+    lists, out = cast(notes + 4 * TILE_ROWS, "i32"), notes + 8 * TILE_ROWS
     queries = _list_queries(op, task, lists)
-    kv_head, height, rows, heads = queries
-    first, blocks = _list_pages(op, queries, pages, 1 << 30)
-    page_count = blocks * (1 + op.depth // PANEL)
     following = _list_queries(op, min(task + 1, op.item_count[0] * op.kv_heads - 1), lists + 2 * TILE_ROWS)
-    _list_pages(op, following, pages + page_count, _LOOKAHEAD)
-    length = blocks * PANEL
-    stride = length + LANES
-    scores = cast(pages + (page_count + _LOOKAHEAD * op.depth + 7 & -8), "f32")
+    kv_head, height, rows, heads = queries
+    first, blocks = _visible_blocks(op, queries)
+    pages, page_count = cast(out + TILE_ROWS * op.depth, "i64"), blocks * (1 + op.depth // PANEL)
+    _list_pages(op, queries, first, blocks, pages)
+    _list_first_keys(op, following, pages + page_count)
+    scores, stride = cast(pages + (page_count + _LOOKAHEAD + 7 & -8), "f32"), blocks * PANEL + LANES
     tile = cast(scores + TILE_ROWS * stride, op.like)
 
     for r in range(height):
         _read_turned_head(op, rows[r], heads[r], op.q_norm, scratch)
-        for i in range(0, op.depth, LANES):
-            store(place(tile, r, i), load(scratch + i))
+        units[r], excesses[r] = place_query(tile, op, r, scratch)
     _fetch_inputs(op, following)
 
     caches = op.items[task - kv_head * op.item_count[0]] & 1
     first_new = op.step.positions[rows[0]] // PANEL - first if caches else -1
     for block in range(blocks):
+        fetch_scales(cast(pages[block], op.cache), op)
         if block == first_new:  # not sooner, since by now the block has been prefetched
             for row in range(rows[0], op.step.ends[rows[0]]):
                 _remember(op, row, kv_head, scratch)
-        keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + _LOOKAHEAD, LINE)
-        multiply_tile(height, tile, op.cache, keys, scores + block * PANEL, stride)
+        keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + _LOOKAHEAD // 2, LINE)
+        multiply_tile(height, tile, key_words(op.cache), keys, scores + block * PANEL, stride)
+    for block in range(blocks):
+        for r in range(height):
+            scale_scores(cast(pages[block], op.cache), op, scores + r * stride + block * PANEL, excesses[r])
+
     for r in range(height):  # a loop of its own, so that the rows' long chains of operations overlap
         start, end = _visible(op, rows[r])
-        notes[r] = _peak(scores + r * stride, length, start - first * PANEL, end - first * PANEL)
+        peaks[r] = _peak(scores + r * stride, blocks * PANEL, start - first * PANEL, end - first * PANEL)
     for r in range(height):
-        notes[r] = op.value_unit / _weigh(scores + r * stride, length, notes[r], op.scale * op.key_unit, tile, r)
+        sums[r] = _weigh(op, scores + r * stride, peaks[r], units[r] * op.scale * LOG2_E, pages, blocks, tile, r)
         for i in range(0, op.head_size, LINE // 4):
             claim(op.out.data + rows[r] * op.out.stride + heads[r] * op.head_size + i)
     for panel in range(op.depth // PANEL):
         own = pages + (1 + panel) * blocks
-        values = Stream(own, blocks, PANEL // chunk_size(tile), own + _LOOKAHEAD, LINE)
+        values = Stream(own, blocks, -(-PANEL // chunk_size(tile)), own + _LOOKAHEAD, LINE)
         multiply_tile(height, tile, op.cache, values, out + panel * PANEL, op.depth)
 
     for r in range(height):
         result, target = out + r * op.depth, op.out.data + rows[r] * op.out.stride + heads[r] * op.head_size
-        whole = op.head_size & -LANES
+        whole, scale = op.head_size & -LANES, np.float32(restore(op, result) / sums[r])
         for i in range(0, whole, LANES):
-            store(target + i, load(result + i) * notes[r])
+            store(target + i, load(result + i) * scale)
         for i in range(whole, op.head_size):
-            target[i] = result[i] * notes[r]
+            target[i] = result[i] * scale

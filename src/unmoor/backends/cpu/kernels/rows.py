@@ -86,13 +86,13 @@ def _store_runs(op: Prepare, x: Pointer, least_unit: float, tile: Pointer, row: 
     for run in range(op.depth // op.out.run):
         start, end = run * op.out.run, (run + 1) * op.out.run
         unit = max(least_unit, _peak(x, start, end) / 127)
-        byte_sum = _store_bytes(x, start, end, unit, tile, row)
+        byte_sum = store_bytes(x, start, end, unit, tile, row)
         place(notes, row, 2 * run)[0] = unit + 0 * byte_sum
         cast(place(notes, row, 2 * run + 1), "i32")[0] = -BYTE_OFFSET * byte_sum
 
 
 @inline
-def _store_bytes(x: Pointer, start: int, end: int, unit: float, tile: Pointer, row: int) -> float:
+def store_bytes(x: Pointer, start: int, end: int, unit: float, tile: Pointer, row: int) -> float:
     """Returns their sum. Zero times that carries a NaN in the row over to its scale."""
     sums = filled(0.0, 2)
     for i in range(start, end, PANEL):
@@ -126,7 +126,7 @@ def prepare(op: Prepare, task: int, scratch: Pointer) -> None:
         _store_runs(op, x, 0.0 if op.rounding == _FLOAT8 else unit, tile, row)
     elif holds(tile, "i8"):
         unit = rotate(x, op.depth, scratch)
-        op.out.sums[task] = byte_sum = _store_bytes(scratch, 0, op.depth, unit, tile, row)
+        op.out.sums[task] = byte_sum = store_bytes(scratch, 0, op.depth, unit, tile, row)
         op.out.scales[task] = unit / ROTATION + 0 * byte_sum
     else:
         for i in range(0, op.depth, LANES):

@@ -148,7 +148,20 @@ def _add_scaled(w: Pointer, x: Pointer, sums: Block, chunks: int, ahead: int, pa
     return sums
 
 
-_add_page = by_element(_add_words, nibbles=_add_nibbles, scaled_nibbles=_add_scaled, scaled_bytes=_add_scaled)
+@inline
+def _add_values(w: Pointer, x: Pointer, sums: Block, _chunks: int, ahead: int, pace: int) -> Block:
+    """A block of the cache. A row's chunk holds a byte for each token and then their scale. These are never negative,
+    so they take the unsigned side of `dot`."""
+    whole = to_bits(sums) & 0
+    for token in range(0, PANEL, 4):
+        ahead = _fetch(ahead, pace, 4 * PANEL)
+        whole = dot(whole, splat_words(x + token, sums), load(w + token // 4 * PANEL, 2))
+    return fma(to_float(whole), splat_words(cast(x + PANEL, "f32"), sums), sums)
+
+
+_add_page = by_element(
+    _add_words, nibbles=_add_nibbles, scaled_nibbles=_add_scaled, scaled_bytes=_add_scaled, scaled_values=_add_values
+)
 
 
 @inline
