@@ -74,6 +74,31 @@ def test_each_format_is_as_precise_as_its_width(name, options, least, most, targ
 
 
 @every_target
+@pytest.mark.parametrize("name", ["llama", "gpt", "q and k norms, wide heads", "windows", "one kv head, parallel"])
+def test_a_cache_of_bytes_adds_little_to_the_error_of_int8(name, target):
+    graph = random_graph(SPECS[name], biases=True)
+    in_bytes, in_floats = (logits(graph, target, quantize="int8", kv_cache=cache) for cache in (None, "float"))
+    want = reference_logits(graph, TOKENS)
+    assert not np.array_equal(in_bytes, in_floats)
+    assert relative_error(in_bytes, want) < 1.3 * relative_error(in_floats, want)
+
+
+@every_target
+def test_a_cache_of_bytes_keeps_a_long_tail_of_small_weights(target):
+    """The first token gets 1,000 times the weight of any other, yet the others together get a fifth of it all."""
+    spec = replace(LLAMA, hidden_size=64, heads=1, kv_heads=1, head_size=64, layers=1, rotary=None, attention_scale=1.0)
+    graph = random_graph(spec)
+    arrays = {name: np.ones(t.shape, np.float32) * name.endswith("norm.weight") for name, t in graph.weights.items()}
+    arrays["tokens.weight"][:64] = arrays["head.weight"][:64] = np.eye(64)
+    arrays["layers.0.v.weight"] = arrays["layers.0.attention_out.weight"] = np.eye(64, dtype=np.float32)
+    arrays["layers.0.q.weight"][0, 2], arrays["layers.0.k.weight"][0, 0] = np.log(1000) / 64, 1
+    graph, tokens = build_graph(spec, {name: Tensor.of(array) for name, array in arrays.items()}), [0, *[1] * 254, 2]
+    got, want = logits(graph, target, tokens, quantize="int8")[-1], reference_logits(graph, tokens)[-1]
+    assert want[1] / want[0] == pytest.approx(0.254, rel=0.01)
+    assert got[1] / got[0] == pytest.approx(0.254, rel=0.15)
+
+
+@every_target
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("size", [1.0, 1e15])
 def test_extreme_bytes_do_not_saturate(quantize, size, target):

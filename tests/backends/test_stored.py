@@ -57,7 +57,7 @@ def quantized_graph(scheme, names=None):
 @pytest.mark.parametrize("scheme", COMPRESSED, ids=str)
 def test_stored_weights_run_compressed(scheme, target):
     graph = quantized_graph(scheme)
-    backend = CpuBackend(graph, BackendOptions(cache_tokens=128), target)
+    backend = CpuBackend(graph, BackendOptions(cache_tokens=128, kv_cache="float"), target)
     products = [call for call in backend.program.calls if isinstance(call.record, records.Multiply)]
     assert all(call.form.name.startswith(("scaled", "float8")) for call in products[:-1])
     blocks = range(backend.block_count)
@@ -94,6 +94,7 @@ def test_an_fp8_cache_rounds_by_its_scales(target):
     errors = np.abs(logits(scaled, target) - reference_logits(scaled, TOKENS)).max(axis=1)
     assert np.median(errors) < 3e-5
     assert 5e-3 < relative_error(logits(plain, target, kv_cache="fp8"), reference_logits(plain, TOKENS)) < 6e-2
+    np.testing.assert_array_equal(logits(scaled, target, kv_cache="float"), logits(plain, target))
 
 
 def test_layers_that_share_an_input_must_treat_it_alike():

@@ -101,7 +101,9 @@ def _peak(scores: Pointer, length: int, start: int, end: int) -> float:
 
 
 @inline
-def _weigh(op: Attend, scores: Pointer, peak: float, slope: float, pages: Pointer, blocks: int, tile: Pointer, row: int) -> float:
+def _weigh(
+    op: Attend, scores: Pointer, peak: float, slope: float, pages: Pointer, blocks: int, tile: Pointer, row: int
+) -> float:
     """Writes the softmax's numerators into a row of the tile, and returns their sum."""
     sums = filled(0.0, 2)
     for block in range(blocks):
