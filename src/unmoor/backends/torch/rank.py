@@ -31,8 +31,6 @@ class Rank:
         spec, place = graph.spec, device.place
         if options.kv_cache == "fp8" and not spec.cache_scales:
             spec = replace(spec, cache_scales=((1.0, 1.0),) * spec.layers)
-        elif options.kv_cache == "float":
-            spec = replace(spec, cache_scales=())
         self._device, self._peers, self._spec = device, peers, spec
         self.block_size = _BLOCK_SIZE if spec.causal else 1
         self.max_step_tokens = _STEP_TOKENS if spec.causal else max(_STEP_TOKENS, spec.context_length)
