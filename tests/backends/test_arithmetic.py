@@ -1,12 +1,13 @@
 """The kernels against NumPy, on every instruction set."""
 
 from dataclasses import replace
+from functools import cache
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.backends.targets import every_target
+from tests.backends.targets import every_byte_dot, every_target, with_targets
 from tests.reference import ReferenceBackend, reference_logits
 from tests.tiny import LLAMA, random_graph
 from unmoor.backends.cpu.backend import CpuBackend
@@ -31,6 +32,14 @@ SPECS = {
     "wide": replace(LLAMA, hidden_size=576, ffn_size=3100, head_size=64, rotary=Rotary(64), layers=1),
 }
 TOKENS = np.random.default_rng(0).integers(0, LLAMA.vocab_size, 77).tolist()
+NARROW_FORMATS = [{"dtype": "float16"}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}]
+ERRORS = {"float16": (1e-4, 2e-3), "bfloat16": (1e-3, 2e-2), "int8": (3e-3, 4e-2), "int4": (4e-2, 0.3)}
+
+
+@cache
+def solved(name):
+    graph = random_graph(SPECS[name], biases=True)
+    return graph, reference_logits(graph, TOKENS)
 
 
 def logits(graph, target, token_ids=TOKENS, **options):
@@ -43,10 +52,10 @@ def relative_error(got, want):
 
 
 @every_target
-@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-def test_float32_matches_numpy(spec, target):
-    graph = random_graph(spec, biases=True)
-    np.testing.assert_allclose(logits(graph, target), reference_logits(graph, TOKENS), atol=3e-5)
+@pytest.mark.parametrize("name", SPECS)
+def test_float32_matches_numpy(name, target):
+    graph, want = solved(name)
+    np.testing.assert_allclose(logits(graph, target), want, atol=3e-5)
 
 
 @every_target
@@ -56,34 +65,23 @@ def test_narrow_weights_lose_nothing_in_float32(stored, target):
     np.testing.assert_allclose(logits(graph, target, dtype="float32"), reference_logits(graph, TOKENS), atol=3e-5)
 
 
-@every_target
+@with_targets(NARROW_FORMATS)
 @pytest.mark.parametrize("name", ["llama", "gpt", "wide"])
-@pytest.mark.parametrize(
-    ("options", "least", "most"),
-    [
-        ({"dtype": "float16"}, 1e-4, 2e-3),
-        ({"dtype": "bfloat16"}, 1e-3, 2e-2),
-        ({"quantize": "int8"}, 3e-3, 4e-2),
-        ({"quantize": "int4"}, 4e-2, 0.3),
-    ],
-    ids=str,
-)
-def test_each_format_is_as_precise_as_its_width(name, options, least, most, target):
-    graph = random_graph(SPECS[name], biases=True)
-    assert least < relative_error(logits(graph, target, **options), reference_logits(graph, TOKENS)) < most
+def test_each_format_is_as_precise_as_its_width(name, options, target):
+    (graph, want), (least, most) = solved(name), ERRORS[next(iter(options.values()))]
+    assert least < relative_error(logits(graph, target, **options), want) < most
 
 
-@every_target
+@every_byte_dot
 @pytest.mark.parametrize("name", ["llama", "gpt", "q and k norms, wide heads", "windows", "one kv head, parallel"])
 def test_a_cache_of_bytes_adds_little_to_the_error_of_int8(name, target):
-    graph = random_graph(SPECS[name], biases=True)
+    graph, want = solved(name)
     in_bytes, in_floats = (logits(graph, target, quantize="int8", kv_cache=cache) for cache in (None, "float"))
-    want = reference_logits(graph, TOKENS)
     assert not np.array_equal(in_bytes, in_floats)
     assert relative_error(in_bytes, want) < 1.3 * relative_error(in_floats, want)
 
 
-@every_target
+@every_byte_dot
 def test_a_cache_of_bytes_keeps_a_long_tail_of_small_weights(target):
     """The first token gets 1,000 times the weight of any other, yet the others together get a fifth of it all."""
     spec = replace(LLAMA, hidden_size=64, heads=1, kv_heads=1, head_size=64, layers=1, rotary=None, attention_scale=1.0)
@@ -98,7 +96,7 @@ def test_a_cache_of_bytes_keeps_a_long_tail_of_small_weights(target):
     assert got[1] / got[0] == pytest.approx(0.254, rel=0.15)
 
 
-@every_target
+@every_byte_dot
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("size", [1.0, 1e15])
 def test_extreme_bytes_do_not_saturate(quantize, size, target):
@@ -122,8 +120,7 @@ def test_an_encoder_batches_sequences_with_their_token_types(target):
     np.testing.assert_allclose(got, ReferenceBackend(graph).hidden(spans), atol=3e-5)
 
 
-@every_target
-@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"quantize": "int8"}], ids=str)
+@with_targets([{}, {"dtype": "float16"}, {"quantize": "int8"}])
 def test_a_sequence_that_overflows_does_not_spoil_the_next_in_its_blocks(options, target):
     graph = random_graph()
     table = graph.weights["tokens.weight"].read()

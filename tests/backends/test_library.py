@@ -1,9 +1,12 @@
 """The cache of compiled kernels."""
 
 import logging
+import pwd
 import subprocess
 import sys
+import tempfile
 
+import numpy as np
 import pytest
 
 from tests.backends.targets import HOST
@@ -16,7 +19,7 @@ def compilations(monkeypatch, tmp_path):
     """An empty cache, and a compiler that hands out the real kernels at once."""
     objects, targets = library.cached_objects(HOST), []
     monkeypatch.setenv("UNMOOR_CACHE", str(tmp_path))
-    monkeypatch.setattr(library, "_compile", lambda target: targets.append(target) or objects)
+    monkeypatch.setattr(library, "compile_objects", lambda target, _: targets.append(target) or objects)
     return targets
 
 
@@ -43,6 +46,24 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_run(compilations, tmp_pa
     assert library.Library(HOST).address("sample")
 
 
+def test_a_user_with_no_home_and_no_writable_folder_can_compile(monkeypatch):
+    for name in ("UNMOOR_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    monkeypatch.setattr(library, "kernel_formats", lambda _: {"select": None})
+    assert library.Library(HOST).address("select")
+
+
+@pytest.mark.parametrize(("found", "dot"), [(["ASIMDHP", "ASIMDDP"], "arm"), ([], "portable")])
+def test_arms_dot_product_is_found_though_llvm_does_not_report_it(monkeypatch, found, dot):
+    for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    monkeypatch.setattr(np, "show_config", lambda mode: {"SIMD Extensions": {"baseline": ["NEON"], "found": found}})
+    assert Target.detect().has("neon") and Target.detect().byte_dot == dot
+
+
 def test_compiling_says_so_and_names_a_failure(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("UNMOOR_CACHE", str(tmp_path))
     monkeypatch.setattr(library, "kernel_formats", lambda _: {"no_such_kernel": None})
@@ -51,13 +72,13 @@ def test_compiling_says_so_and_names_a_failure(monkeypatch, tmp_path, caplog):
     assert "Compiling the kernels" in caplog.text
 
 
-def test_a_warm_run_loads_neither_numba_nor_torch():
+def test_a_warm_run_imports_no_compiler_and_no_framework():
     library.cached_objects(HOST)
     script = """
 import sys, unmoor
 from tests.fixtures import checkpoint_path
-unmoor.load(checkpoint_path("nemo2-llama3"), device="cpu").generate("Hello", max_tokens=2)
-print(sorted({"numba", "torch"} & set(sys.modules)))
+unmoor.load(checkpoint_path("nemo1-gpt2b-style"), device="cpu").generate("Hello", max_tokens=2)
+print(sorted({"numba", "torch", "transformers", "nemo"} & set(sys.modules)))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert (run.stdout, run.stderr) == ("[]\n", "")

@@ -8,13 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.backends.targets import every_target
-from tests.backends.test_arithmetic import SPECS
+from tests.backends.targets import with_targets
+from tests.backends.test_arithmetic import NARROW_FORMATS, SPECS
 from tests.tiny import random_graph
 from unmoor.backends.cpu.backend import CpuBackend
 from unmoor.backends.protocol import BackendOptions, Span
-
-FORMATS = [{}, {"dtype": "float16"}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}]
 
 
 @functools.lru_cache(maxsize=4)
@@ -24,10 +22,9 @@ def backend_for(name, target, threads, **options):
     )
 
 
-@every_target
-@pytest.mark.parametrize("options", FORMATS, ids=str)
+@with_targets([{}, *NARROW_FORMATS])
 @pytest.mark.parametrize("name", ["gpt", "windows", "experts"])
-@settings(max_examples=5)
+@settings(max_examples=settings().max_examples // 20)
 @given(lengths=st.lists(st.integers(1, 90), min_size=1, max_size=4), seed=st.integers(0, 2**32))
 def test_batching_chunking_placement_and_threads_change_no_bit(name, options, target, lengths, seed):
     random = Random(seed)

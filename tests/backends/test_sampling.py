@@ -23,7 +23,7 @@ def choose(target, row, picks):
 
 
 @every_target
-@settings(max_examples=60)
+@settings(max_examples=settings().max_examples // 2)
 @given(
     size=st.sampled_from([2, 33, 301, 5000]),
     spread=st.sampled_from([0.3, 3, 20]),

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.backends.targets import HOST, every_target
+from tests.backends.targets import HOST, every_byte_dot, every_target
 from tests.backends.test_arithmetic import TOKENS, logits, relative_error
 from tests.reference import reference_logits
 from tests.tiny import LLAMA, random_graph
@@ -19,6 +19,7 @@ from unmoor.model.quantization import Quantized, Rounding, Scheme
 from unmoor.model.weights import QuantizedTensor, Tensor
 
 SPEC = replace(LLAMA, hidden_size=200, ffn_size=330, layers=1)
+ASYMMETRIC_INT8 = Scheme("int8", 32, byte_zeros=True)
 COMPRESSED = [
     Scheme("int4", 32),
     Scheme("int4", 64),
@@ -41,6 +42,7 @@ def random_quantized(shape, scheme, rng):
         codes = rng.integers(-half, half, shape, np.int8)
     scales = rng.uniform(0.5, 1.5, groups) / (codes.astype(np.float32).std() * shape[1] ** 0.5)
     zeros = rng.integers(-8, 8, groups, np.int8) if scheme.element == "int4" and scheme.group else None
+    zeros = rng.integers(-128, 128, groups, np.int8) if scheme.byte_zeros else zeros
     return QuantizedTensor.lazy(shape, scheme, lambda: Quantized(codes, scales.astype(np.float32), zeros))
 
 
@@ -53,7 +55,7 @@ def quantized_graph(scheme, names=None):
     return build_graph(SPEC, weights)
 
 
-@every_target
+@every_byte_dot
 @pytest.mark.parametrize("scheme", COMPRESSED, ids=str)
 def test_stored_weights_run_compressed(scheme, target):
     graph = quantized_graph(scheme)
@@ -78,9 +80,9 @@ def test_float32_computes_exactly_what_is_stored(scheme, target):
     assert np.median(errors) < 3e-5
 
 
-@every_target
+@every_byte_dot
 @pytest.mark.parametrize(
-    "scheme", [Scheme("int8", inputs=Rounding("int8")), Scheme("fp8"), Scheme("int4", 24)], ids=str
+    "scheme", [Scheme("int8", inputs=Rounding("int8")), Scheme("fp8"), Scheme("int4", 24), ASYMMETRIC_INT8], ids=str
 )
 def test_these_schemes_add_no_error_of_their_own(scheme, target):
     graph = quantized_graph(scheme, names=["head.weight"])
@@ -100,3 +102,10 @@ def test_an_fp8_cache_rounds_by_its_scales(target):
 def test_layers_that_share_an_input_must_treat_it_alike():
     with pytest.raises(CheckpointError, match="share an input"):
         CpuBackend(quantized_graph(Scheme("fp8", inputs=Rounding("fp8")), names=["layers.0.k.weight"]), target=HOST)
+
+
+def test_quantize_shrinks_what_has_to_be_expanded():
+    graph = quantized_graph(ASYMMETRIC_INT8, names=["head.weight"])
+    backend = CpuBackend(graph, BackendOptions(quantize="int8", cache_tokens=128))
+    assert {call.form.name for call in backend.program.calls if call.kernel == "multiply"} == {"int8"}
+    assert relative_error(logits(graph, HOST, quantize="int8"), reference_logits(graph, TOKENS)) < 0.04

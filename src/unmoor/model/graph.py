@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Activation, Spec
-from unmoor.model.weights import Weights
+from unmoor.model.weights import Weights, verified
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Mixture:
 Op = Embed | Norm | Linear | Attention | Activate | Mixture
 
 HIDDEN, LOGITS = "hidden", "logits"
+TABLES = ("tokens", "positions", "token_types")  # the matrices that Embed looks rows up in
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,9 @@ class Graph:
 
 def build_graph(spec: Spec, weights: Weights) -> Graph:
     check_weights(spec, weights)
+    weights = {name: verified(name, tensor) for name, tensor in weights.items()}
     if spec.tied_embeddings:
-        weights = {**weights, "head.weight": weights["tokens.weight"]}
+        weights["head.weight"] = weights["tokens.weight"]
     return Graph(spec, weights, tuple(_body(spec)), tuple(_head(spec)))
 
 
@@ -197,9 +199,8 @@ def check_weights(spec: Spec, weights: Weights) -> None:
         raise CheckpointError(f"The checkpoint has too few tensors for the {spec.layers} layers of its config.")
     shapes = weight_shapes(spec)
     required = {f"{name}.weight": shape for name, shape in shapes.items() if name != "head" or not spec.tied_embeddings}
-    tables = ("tokens", "positions", "token_types")
-    allowed = required | {f"{name}.bias": shape[:1] for name, shape in shapes.items() if name not in tables}
-    linears = {name: shape for name, shape in shapes.items() if name not in tables and len(shape) == 2}
+    allowed = required | {f"{name}.bias": shape[:1] for name, shape in shapes.items() if name not in TABLES}
+    linears = {name: shape for name, shape in shapes.items() if name not in TABLES and len(shape) == 2}
     allowed |= {f"{name}.smoothing": shape[1:] for name, shape in linears.items()}
     if missing := [name for name in required if name not in weights]:
         raise CheckpointError(

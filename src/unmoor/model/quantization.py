@@ -22,6 +22,7 @@ class Scheme:
     element: Literal["int4", "int8", "fp8"]
     group: int | None = None  # inputs that share a scale; None is the whole row
     inputs: Rounding | None = None
+    byte_zeros: bool = False  # int8 codes have zero points, as int4's always may
 
 
 @dataclass(frozen=True)

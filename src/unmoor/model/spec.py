@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from unmoor.errors import CheckpointError
 
 Activation = Literal["gelu", "gelu_tanh", "silu", "relu", "relu2"]
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,13 @@ class Spec:
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "context_length", "hidden_size", "layers", "heads", "kv_heads", "head_size", "ffn_size")
         for name in sizes:
-            if type(size := getattr(self, name)) is not int or not 0 < size < 2**31:
+            if not _is_size(size := getattr(self, name)):
                 raise CheckpointError(f"The checkpoint gives {name} as {size!r}; it must be a positive whole number.")
+        for name, value in self._factors().items():
+            if not _SMALLEST_FACTOR <= value <= _LARGEST_FACTOR:
+                raise CheckpointError(f"The checkpoint gives {name} as {value!r}; it must be a positive float32.")
+        if not 0 <= self.norm_eps <= _LARGEST_FACTOR:
+            raise CheckpointError(f"The checkpoint gives the norms' epsilon as {self.norm_eps!r}, which cannot be.")
         if self.heads % self.kv_heads:
             raise CheckpointError(f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads evenly.")
         if self.rotary and (self.rotary.channels % 2 or not 0 < self.rotary.channels <= self.head_size):
@@ -110,5 +116,15 @@ class Spec:
             raise CheckpointError(
                 f"The checkpoint has cache scales for {len(self.cache_scales)} of {self.layers} layers."
             )
-        if self.windows and (len(self.windows) != self.layers or any(w is not None and w < 1 for w in self.windows)):
+        if len(self.windows) not in (0, self.layers) or not all(w is None or _is_size(w) for w in self.windows):
             raise CheckpointError(f"{self.windows} is not one attention window for each of {self.layers} layers.")
+
+    def _factors(self) -> dict[str, float]:
+        factors = {"the embedding scale": self.embedding_scale, "the attention scale": self.attention_scale or 1}
+        if rotary := self.rotary:
+            factors |= {"the rotary base": rotary.base, "the rotary scaling factor": rotary.position_divisor}
+        return factors
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**31

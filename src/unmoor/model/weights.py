@@ -12,7 +12,7 @@ A quantized checkpoint may add a linear layer's `.smoothing`, `[in]`, by which i
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,19 @@ class QuantizedTensor(Tensor):
 
 
 Weights = Mapping[str, Tensor]
+
+
+def verified(name: str, tensor: Tensor) -> Tensor:
+    """The same tensor, with its data checked as it is read. A matrix's values are left to whoever converts them."""
+
+    def read() -> NDArray[Any]:
+        if (array := tensor.read()).shape != tensor.shape:
+            raise CheckpointError(f"Tensor {name} is declared with shape {tensor.shape}, but has {array.shape}.")
+        if array.ndim == 1 and np.isnan(array).any():
+            raise CheckpointError(f"Tensor {name} holds values that are not numbers. The checkpoint is damaged.")
+        return array
+
+    return replace(tensor, read=read)
 
 
 def input_treatment(weights: Weights, names: Sequence[str]) -> tuple[NDArray[np.float32] | None, Rounding | None]:

@@ -11,6 +11,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import unmoor
 from tests.checkpoint.judges import IDS, load_strictly, our_logits, their_logits, tiny_model
 from tests.checkpoint.quantized.rounding import (
     SCHEMES,
@@ -143,6 +144,14 @@ def test_reads_what_the_package_writes(preset, changes, tmp_path):
     folder = saved_by_the_package(tmp_path, preset, **changes)
     assert isinstance(open_checkpoint(folder).weights["layers.1.down.weight"], QuantizedTensor)
     assert_agree(our_logits(folder), their_logits(load_strictly(folder)))
+
+
+def test_int8_with_zero_points_runs_without_options(tmp_path):
+    folder = saved_by_the_package(tmp_path, "W8A16", group_size=None, strategy="channel", symmetric=False)
+    assert open_checkpoint(folder).weights["layers.1.down.weight"].read_stored().zeros.any()
+    ids = list(range(20))
+    with unmoor.load(folder, TOKENIZER, cache_tokens=64) as model:
+        np.testing.assert_allclose(model.logits(ids), our_logits(folder, ids), atol=our_logits(folder, ids).std() / 10)
 
 
 @pytest.mark.parametrize(("preset", "changes"), [("W8A8", {}), ("FP8_BLOCK", {"block_structure": [32, 128]})])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unmoor.backends.cpu.cache import Cache
 from unmoor.backends.cpu.machine import Arena
 from unmoor.backends.cpu.records import Rows, Step
 from unmoor.backends.cpu.target import Target
@@ -12,8 +13,9 @@ from unmoor.model.spec import Spec
 
 
 class Batch:
-    def __init__(self, arena: Arena, spec: Spec, target: Target, capacity: int, block_count: int) -> None:
-        self.spec, self.target, self.capacity, self.block_count = spec, target, capacity, block_count
+    def __init__(self, spec: Spec, target: Target, capacity: int, cache: Cache) -> None:
+        self.spec, self.target, self.capacity, self.cache = spec, target, capacity, cache
+        arena = Arena()
         self.group = spec.heads // spec.kv_heads
         self._counts = arena.zeros((4, 1), np.int64)
         token_count, output_count, self.run_count, self.tile_count = self._counts
@@ -23,7 +25,7 @@ class Batch:
         self.outputs = Rows(output_count, everyone, ones)  # the wanted rows, once they are moved to the top
         self.runs = arena.zeros(capacity, np.int32)  # see the kernels `remember` and `attend`
         self.tiles = arena.zeros(capacity * self.group, np.int32)
-        most_blocks = capacity * min(block_count, -(-spec.context_length // target.panel))
+        most_blocks = capacity * (-(-spec.context_length // target.panel) if spec.causal else 1)
         self.step = Step(*(np.zeros(size, np.int32) for size in (capacity, capacity, capacity, most_blocks)))
 
     def fill(self, spans: Sequence[Span]) -> None:
@@ -40,6 +42,8 @@ class Batch:
             end, needed = first + count, -(-(start + count) // block_size)
             if not (0 <= start < start + count <= self.spec.context_length and 0 <= span.outputs <= count):
                 raise ValueError(f"A span of {count} tokens at {start}, with {span.outputs} outputs, is out of range.")
+            if start and not self.spec.causal:
+                raise ValueError("An encoder's span is its whole sequence.")
             if needed > len(span.blocks):
                 raise ValueError(f"A span needs {needed} cache blocks and has {len(span.blocks)}.")
             positions += range(start, start + count)
@@ -54,8 +58,10 @@ class Batch:
                 runs += first, *range(first + block_size - start % block_size, end, block_size)
         if not 0 < len(positions) <= self.capacity:
             raise ValueError(f"A step takes 1 to {self.capacity} tokens, not {len(positions)}.")
-        if min(blocks) < 0 or max(blocks) >= self.block_count:
-            raise ValueError(f"The cache has only {self.block_count} blocks.")
+        if min(blocks) < 0 or (highest := max(blocks)) >= self.cache.block_count:
+            raise ValueError(f"The cache has only {self.cache.block_count} blocks.")
+        if highest >= self.cache.touched:
+            self.cache.touched = highest + 1
         tables_to_fill = (*self.step, self.wanted.numbers, self.runs, self.tiles)
         for table, entries in zip(tables_to_fill, (positions, tables, ends, blocks, wanted, runs, tiles), strict=True):
             table[: len(entries)] = entries

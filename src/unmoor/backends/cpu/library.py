@@ -4,20 +4,22 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import io
 import logging
 import os
-import subprocess
 import sys
-import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import IO
 
 import llvmlite
 from filelock import FileLock
 from llvmlite import binding as llvm
 
 from unmoor.backends.cpu.machine import usable_cores
+from unmoor.backends.cpu.records import ACTIVATIONS
 from unmoor.backends.cpu.target import (
     BFLOAT16,
     BYTE_CACHE,
@@ -31,7 +33,7 @@ from unmoor.backends.cpu.target import (
     Format,
     Target,
 )
-from unmoor.errors import EngineError
+from unmoor.errors import EngineError, UnmoorError
 from unmoor.paths import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -79,49 +81,68 @@ load_library = functools.cache(Library)
 
 
 def cached_objects(target: Target) -> dict[str, bytes]:
-    here = Path(__file__).parent
-    key = hashlib.sha256(repr((target, llvmlite.__version__, llvm.get_process_triple())).encode())
-    for source in (*sorted(here.glob("kernels/*.py")), here / "records.py", here / "target.py", here / "library.py"):
-        key.update(source.read_bytes())
-    path = cache_folder("kernels") / f"{key.hexdigest()[:24]}.zip"
-    if objects := _read(path, target):
+    """A cache that cannot be read or written costs time, and nothing else."""
+    names = list(kernel_formats(target))
+    try:
+        path = cache_folder("kernels") / f"{_fingerprint(target)}.zip"
+    except UnmoorError:
+        return compile_objects(target, names)
+    if objects := _read(path, names):
         return objects
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a cache that cannot be written costs time, and nothing else
+        with contextlib.suppress(OSError, NotImplementedError):  # the latter, where the file system has no locks
             stack.enter_context(FileLock(path.with_suffix(".lock")))
-        if objects := _read(path, target):
+        if objects := _read(path, names):
             return objects
-        objects = _compile(target)
-        with contextlib.suppress(OSError), zipfile.ZipFile(path, "w") as archive:
-            for name, code in objects.items():
-                archive.writestr(name, code)
+        objects = compile_objects(target, names)
+        with contextlib.suppress(OSError):
+            write_objects(path, objects)
         return objects
 
 
-def _read(path: Path, target: Target) -> dict[str, bytes] | None:
-    """The archive's checksums catch a damaged or half-written file."""
+def _fingerprint(target: Target) -> str:
+    here = Path(__file__).parent
+    key = hashlib.sha256(repr((target, ACTIVATIONS, llvmlite.__version__, llvm.get_process_triple())).encode())
+    for source in (*sorted(here.glob("kernels/*.py")), here / "records.py", here / "target.py", here / "library.py"):
+        key.update(source.read_bytes())
+    return key.hexdigest()[:24]
+
+
+def write_objects(file: Path | IO[bytes], objects: Mapping[str, bytes]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, code in objects.items():
+            archive.writestr(name, code)
+
+
+def _read(file: Path | IO[bytes], names: Sequence[str]) -> dict[str, bytes]:
+    """Nothing, if the file is absent, damaged or half written, which the archive's checksums show."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return {name: archive.read(name) for name in kernel_formats(target)}
+        with zipfile.ZipFile(file) as archive:
+            return {name: archive.read(name) for name in names}
     except Exception:
-        return None
+        return {}
 
 
-def _compile(target: Target) -> dict[str, bytes]:
+def compile_objects(target: Target, names: Sequence[str]) -> dict[str, bytes]:
+    """The results come through pipes, so a machine with no writable folder can compile too."""
     logger.warning("Compiling the kernels for this CPU. This is done once, and takes under half a minute.")
-    names, count = list(kernel_formats(target)), min(usable_cores(), _MOST_COMPILERS)
+    count = min(usable_cores(), _MOST_COMPILERS, len(names))
     # Numba only translates; each finished kernel is optimized once, by the builder.
     settings = {"NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features, "NUMBA_OPT": "0"}
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | settings
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        compilers = []
-        for share in range(count):
-            command = [sys.executable, "-P", "-m", "unmoor.backends.cpu.kernels.build", folder, *names[share::count]]
-            compilers.append(stack.enter_context(subprocess.Popen(command, env=environment, stderr=subprocess.PIPE)))
-            stack.callback(compilers[-1].kill)
-        for compiler in compilers:
-            complaint = compiler.communicate()[1].decode(errors="replace")
-            if compiler.returncode:
-                raise EngineError(f"The kernels did not compile for the CPU {target.cpu!r}:\n{complaint}")
-        return {name: Path(folder, f"{name}.o").read_bytes() for name in names}
+    objects: dict[str, bytes] = {}
+    with contextlib.ExitStack() as stack:
+        compilers = {}
+        for share in (names[first::count] for first in range(count)):
+            command = [sys.executable, "-P", "-m", "unmoor.backends.cpu.kernels.build", *share]
+            compiler = stack.enter_context(Popen(command, env=environment, stdout=PIPE, stderr=PIPE))
+            stack.callback(compiler.kill)
+            compilers[compiler] = share
+        for compiler, share in compilers.items():
+            archive, complaint = compiler.communicate()
+            if not (compiled := _read(io.BytesIO(archive), share)):
+                reason = complaint.decode(errors="replace") or f"The compiler ended with status {compiler.returncode}."
+                raise EngineError(f"The kernels did not compile for the CPU {target.cpu!r}:\n{reason}")
+            objects |= compiled
+    return objects

@@ -12,7 +12,8 @@ from unmoor.backends.cpu.program import ONCE, Call, Pool, Program
 from unmoor.backends.cpu.stored import STORED_FORMATS, lay_out, stored_format
 from unmoor.backends.cpu.target import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, SIZES, Format, Target, padded
 from unmoor.backends.protocol import BackendOptions
-from unmoor.model.weights import QuantizedTensor, Tensor, Weights
+from unmoor.errors import CheckpointError
+from unmoor.model.weights import Tensor, Weights
 
 
 class Packed(NamedTuple):
@@ -30,10 +31,9 @@ def float_format(target: Target, options: BackendOptions, stored: str) -> Format
 
 def matrix_format(target: Target, options: BackendOptions, weights: Weights, names: Sequence[str]) -> Format:
     tensors = [weights[f"{name}.weight"] for name in names]
-    if any(isinstance(tensor, QuantizedTensor) for tensor in tensors):
-        if options.dtype != "float32" and (form := stored_format(tensors)):
-            return form
-    elif element := options.element_for(names[0]):
+    if options.dtype != "float32" and (form := stored_format(tensors)):
+        return form
+    if element := options.element_for(names[0]):
         return INT4 if element == "int4" else INT8
     return float_format(target, options, _common_dtype(tensors))
 
@@ -49,15 +49,20 @@ def pack(pool: Pool, arena: Arena, form: Format, weights: Weights, names: Sequen
     heights, depth = [tensor.shape[0] for tensor in tensors], padded(tensors[0].shape[1])
     order = _order_of_outputs(heights, target.panel, gated)
     panels, run = len(order) // target.panel, 0
+
+    def allocate(panel_bytes: int) -> records.Matrix:
+        data, scales = arena.zeros((panels, panel_bytes), np.uint8), arena.zeros(len(order))
+        return records.Matrix(data, scales, panels, panel_bytes // SIZES[form.weights], depth)
+
     if form in STORED_FORMATS:
         laid_out, scales, run = lay_out(target, form, tensors, order, depth)
-        data = arena.zeros(laid_out.shape, np.uint8)
-        data[:], scales = laid_out, arena.copy(scales)
+        matrix = allocate(laid_out.shape[1])
+        matrix.data[:], matrix.scales[:] = laid_out, scales
     else:
-        data, scales = arena.zeros((panels, target.panel * form.column_bytes(depth)), np.uint8), arena.zeros(len(order))
-    matrix = records.Matrix(data, scales, panels, data.shape[1] // SIZES[form.weights], depth)
-    if form not in STORED_FORMATS:
+        matrix = allocate(target.panel * form.column_bytes(depth))
         _convert(pool, form, tensors, order, matrix)
+    if not np.isfinite(matrix.scales).all():
+        raise CheckpointError(f"The weights of {' or '.join(names)} are not all finite. The checkpoint is damaged.")
     biases = [read_vector(weights, f"{name}.bias", height) for name, height in zip(names, heights, strict=True)]
     bias = arena.copy(np.concatenate([*biases, np.zeros(1, np.float32)])[order])
     return Packed(matrix, bias, heights[0] if gated else sum(heights), run)

@@ -1,6 +1,7 @@
 """A table of kernel calls, and the threads that run one."""
 
 import functools
+import os
 import struct
 import threading
 from collections.abc import Iterator
@@ -81,8 +82,9 @@ class Pool:
     def _assist(self, thread: int, alarm: threading.Event) -> None:
         assist = self.library.function("assist")
         while alarm.wait():
+            alarm.clear()  # first, or a program that starts just as this thread gives up would not wake it
             assist(self._slots.ctypes.data, thread, self._scratch[thread].ctypes.data)
-            alarm.clear()
 
 
 shared_pool = functools.cache(Pool)
+os.register_at_fork(after_in_child=shared_pool.cache_clear)  # a child has no helpers, and perhaps half a step

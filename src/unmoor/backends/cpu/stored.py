@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unmoor.backends.cpu.target import FLOAT8, FLOAT8_GAIN, GROUP, SCALED_INT4, SCALED_INT8, Format, Target
-from unmoor.errors import CheckpointError
 from unmoor.model.weights import QuantizedTensor, Tensor
 
 STORED_FORMATS = (FLOAT8, SCALED_INT8, SCALED_INT4)
@@ -17,7 +16,7 @@ _LONG_RUN = 64
 def stored_format(tensors: Sequence[Tensor]) -> Format | None:
     """None if no kernel takes these layers as they are stored; they then have to be expanded."""
     scheme, *others = {tensor.scheme if isinstance(tensor, QuantizedTensor) else None for tensor in tensors}
-    if scheme is None or others:
+    if scheme is None or others or scheme.byte_zeros:
         return None
     if scheme.element == "fp8":
         return None if scheme.group else FLOAT8
@@ -49,9 +48,8 @@ def lay_out(
     if form == SCALED_INT4:
         halves = ((codes + np.uint8(8)) & 15).view(np.uint32)
         words = halves[..., 0::2] | halves[..., 1::2] << 4
-    elif zeros.any():
-        raise CheckpointError("8-bit weights with zero points run only with --dtype float32.")
     else:
+        assert not zeros.any(), "The scheme has to declare 8-bit zero points."
         words = (codes + np.uint8(target.byte_offset)).view(np.uint32)
     headers = scales.astype(np.float32).view(np.uint32) & ~np.uint32(15) | (zeros + 8).astype(np.uint32)
     run = GROUP if group % _LONG_RUN else _LONG_RUN

@@ -1,9 +1,11 @@
 """The instruction set to compile for, and the tile sizes and number formats that follow from it."""
 
 import os
+import platform
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import numpy as np
 from llvmlite import binding as llvm
 
 Packed = Literal["nibbles", "scaled_nibbles", "scaled_bytes", "scaled_values"]  # words of weights: see `tile.py`
@@ -31,8 +33,8 @@ class Format:
         """The size of one output's weights."""
         if self.weights == "nibbles":
             return depth // 2 + 2 * depth // GROUP
-        if self.weights == "scaled_nibbles":  # at most
-            return depth // 2 + 4 * depth // GROUP
+        if self.weights in ("scaled_nibbles", "scaled_bytes"):  # at most
+            return (depth // 2 if self.weights == "scaled_nibbles" else depth) + 4 * depth // GROUP
         if self.weights == "scaled_values":
             return depth + 4
         return depth // self.packing * SIZES[self.weights]
@@ -60,8 +62,13 @@ class Target:
         """This machine, or the lesser one that Numba's variables name."""
         if cpu := os.environ.get("NUMBA_CPU_NAME"):
             return cls(cpu, os.environ.get("NUMBA_CPU_FEATURES", ""))
-        features = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
-        return cls(llvm.get_host_cpu_name(), features)
+        if platform.machine() in ("aarch64", "arm64"):  # LLVM does not report Arm's dot product, but NumPy does
+            simd = np.show_config(mode="dicts")["SIMD Extensions"]
+            has_dot = "ASIMDDP" in (*simd.get("baseline", ()), *simd.get("found", ()))
+            cpu, features = "generic", "+neon,+dotprod" if has_dot else "+neon"
+        else:
+            cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        return cls(cpu, os.environ.get("NUMBA_CPU_FEATURES", features))
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

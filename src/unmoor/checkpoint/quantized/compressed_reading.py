@@ -93,7 +93,8 @@ def _read_group(group: Config, whole: Config) -> _Group:
         case _:
             weights.refuse("strategy", "It reads tensor, channel, group and block.")
     inputs, static = _read_inputs(group.part("input_activations")) if group.flag("input_activations") else (None, False)
-    return _Group(Scheme(element, columns, inputs=inputs), static, rows, symmetric)
+    scheme = Scheme(element, columns, inputs, byte_zeros=element == "int8" and not symmetric)
+    return _Group(scheme, static, rows, symmetric)
 
 
 def _read_inputs(arguments: Config) -> tuple[Rounding | None, bool]:

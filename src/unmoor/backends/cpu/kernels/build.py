@@ -1,8 +1,7 @@
-"""Compiles kernels to object files. Takes the folder to write them to, and then their names."""
+"""Compiles the kernels that its arguments name, and writes an archive of object files to standard output."""
 
 import gc
 import sys
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from llvmlite import binding as llvm
@@ -11,7 +10,7 @@ from numba import cfunc, types
 from unmoor.backends.cpu.kernels import attention, crew, matmul, mixture, pack, rows, sample
 from unmoor.backends.cpu.kernels.language import OPTIONS, TARGET, PointerType, inline
 from unmoor.backends.cpu.kernels.pointer import reader
-from unmoor.backends.cpu.library import kernel_formats, target_machine
+from unmoor.backends.cpu.library import kernel_formats, target_machine, write_objects
 
 
 def _kernel(name: str) -> Any:
@@ -43,5 +42,5 @@ def compile_kernel(name: str) -> llvm.ModuleRef:
 
 if __name__ == "__main__":
     gc.disable()  # Numba makes many objects and frees few
-    for name in sys.argv[2:]:
-        Path(sys.argv[1], f"{name}.o").write_bytes(target_machine(TARGET).emit_object(compile_kernel(name)))
+    machine = target_machine(TARGET)
+    write_objects(sys.stdout.buffer, {name: machine.emit_object(compile_kernel(name)) for name in sys.argv[1:]})

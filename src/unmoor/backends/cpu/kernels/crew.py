@@ -45,6 +45,8 @@ def _replace(b: Emitter, cell: Operand, old: Operand, new: Operand) -> ir.Value:
 def _pause(b: Emitter) -> None:
     if TARGET.has("sse2"):
         b.invoke_named("llvm.x86.sse2.pause", ir.VoidType())
+    elif TARGET.has("neon"):  # a barrier takes about as long as x86's pause; Arm's own hint takes no time
+        b.invoke_named("llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @primitive(types.none)

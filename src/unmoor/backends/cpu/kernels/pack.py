@@ -13,6 +13,7 @@ from unmoor.backends.cpu.kernels.vector import (
     splat,
     to_float,
     to_int,
+    total,
     where,
 )
 from unmoor.backends.cpu.records import SOURCE_DTYPES, Pack, Pointer
@@ -120,10 +121,12 @@ def pack(op: Pack, task: int, scratch: Pointer) -> None:
     for output in range(PANEL):
         _read_source(op.sources[task * PANEL + output], op.source_dtype, matrix.depth, scratch)
         unit = rotate(scratch, matrix.depth, scratch) if holds(op.like, "i8") else 1.0
-        matrix.scales[task * PANEL + output] = unit
+        flaws = splat(0.0)  # zero times a weight that is not finite is NaN, which the host then finds in the scale
         for i in range(0, matrix.depth, LANES):
             weights = load(scratch + i)
+            flaws += weights * 0.0
             if holds(op.like, "i8"):
                 weights = nearest(weights * (1 / unit)) + BYTE_OFFSET
             store_words(rows + output * stride, op.like, i, weights)
+        matrix.scales[task * PANEL + output] = unit + total(flaws)
     _write_panel(matrix.data + task * matrix.panel_size, rows, stride, words, scratch)
