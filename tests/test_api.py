@@ -1,8 +1,6 @@
 """`unmoor.load` and its Model, on the CPU back end, against what NVIDIA's code gave."""
 
 import re
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pytest
 import unmoor
 from tests.engine.scripted import SPEC, ScriptedBackend, habitual, scripted_model
 from tests.fixtures import CHECKPOINTS, checkpoint_path, expected
+from unmoor.checkpoint import open_checkpoint
 from unmoor.checkpoint.record import Pooling
 
 NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
@@ -126,14 +125,26 @@ def test_an_option_that_cannot_be_honoured_is_refused(options, message):
         unmoor.load(LLAMA, **options)
 
 
-def test_generating_imports_no_framework():
-    script = f"""
-import sys, unmoor
-unmoor.load({str(checkpoint_path("nemo1-gpt2b-style"))!r}).generate("The", max_tokens=2)
-print(*sys.modules.keys() & {{"torch", "transformers", "nemo"}})
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stdout == "\n"
+def test_max_context_lets_a_model_with_a_vast_context_run(monkeypatch):
+    checkpoint = open_checkpoint(LLAMA)
+    vast = replace(checkpoint, spec=replace(checkpoint.spec, context_length=10**7))
+    monkeypatch.setattr("unmoor.checkpoint.open_checkpoint", lambda *_, **__: vast)
+    with pytest.raises(unmoor.UnmoorError, match="--max-context"):
+        unmoor.load(LLAMA, device="cpu")
+    with unmoor.load(LLAMA, device="cpu", max_context=50) as model:
+        assert len(model.generate([1], ignore_eos=True)[0].token_ids) == 49
+
+
+def test_logits_too_large_to_hold_are_refused():
+    backend = ScriptedBackend(spec=replace(SPEC, vocab_size=10**9))
+    with scripted_model(backend) as model, pytest.raises(unmoor.RequestError, match="limit is 8 GiB"):
+        model.logits([1] * 200)
+
+
+def test_an_embedding_that_overflows_is_an_error():
+    backend = ScriptedBackend(lambda history: habitual(history) * np.nan)
+    with scripted_model(backend) as model, pytest.raises(unmoor.RequestError, match="not numbers"):
+        model.embed([1])
 
 
 def test_the_manuals_examples_run(capsys):

@@ -31,6 +31,8 @@ Source = str | Path
 Messages = Sequence[Mapping[str, Any]]
 Array = NDArray[np.float32]
 
+_MOST_LOGITS_BYTES = 8 << 30
+
 
 class Prediction(NamedTuple):
     """A candidate for a masked token."""
@@ -73,14 +75,13 @@ def load(
 
     opener = partial(open_checkpoint, source, tokenizer, adapter, heads=heads, exact_merge=bool(dtype))
     checkpoint = opener()
-    graph = build_graph(checkpoint.spec, checkpoint.weights)
-    _context_length(graph.spec.context_length, max_context)
+    graph = _graph_of(checkpoint, max_context)
     with ThreadPoolExecutor(1) as helper:
         loading = helper.submit(checkpoint.load_tokenizer)
         if checkpoint.tokenizer_description is None:
             loading.result()  # says that there is none before the weights are read
         options = BackendOptions(dtype, quantize, threads, cache_tokens, memory_share, kv_cache)
-        backend = open_backend(graph, partial(_open_graph, opener), options, placement)
+        backend = open_backend(graph, partial(_open_graph, opener, max_context), options, placement)
     try:
         loaded = loading.result()
         return Model(
@@ -96,9 +97,15 @@ def load(
         raise
 
 
-def _open_graph(opener: Callable[[], Checkpoint]) -> Graph:
-    checkpoint = opener()
-    return build_graph(checkpoint.spec, checkpoint.weights)
+def _graph_of(checkpoint: Checkpoint, max_context: int | None) -> Graph:
+    """Back ends size their buffers by the graph's context, which only a table of positions fixes."""
+    spec = checkpoint.spec
+    context = _context_length(spec.context_length, max_context)
+    return build_graph(dataclasses.replace(spec, context_length=context) if spec.rotary else spec, checkpoint.weights)
+
+
+def _open_graph(opener: Callable[[], Checkpoint], max_context: int | None) -> Graph:
+    return _graph_of(opener(), max_context)
 
 
 class Model:
@@ -126,7 +133,7 @@ class Model:
         self._prompts = PromptReader(tokenizer, self.spec.vocab_size, self.context_length, cache_tokens)
         self._speculate, self._max_queued = speculate, max_queued
         self._engine = Engine(backend)
-        weakref.finalize(self, self._engine.close)  # when the model is dropped, or the interpreter exits
+        weakref.finalize(self, self._engine.drop)
 
     def generate(self, prompts: Prompts, **settings: Any) -> list[Output]:
         """Continues one prompt or several, each a text or token ids. The keywords are the fields of `Settings`."""
@@ -227,6 +234,8 @@ class Model:
     def _stacked(self, results: Iterable[tuple[int, Array]], normalize: bool | None) -> Array:
         rows = [row for _, row in sorted(results, key=lambda result: result[0])]
         vectors = np.array(rows, np.float32).reshape(-1, self.spec.hidden_size)
+        if not np.isfinite(vectors).all():
+            raise RequestError("The model's hidden states for this input are not numbers. Try dtype float32.")
         if self.pooling.normalize if normalize is None else normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
@@ -243,6 +252,11 @@ class Model:
                 raise RequestError(f"There are {len(type_ids)} type_ids for {len(ids)} tokens.", "type_ids")
             if self.spec.causal and any(type_ids):
                 raise RequestError("Only an encoder takes type_ids.", "type_ids")
+        if (size := 4 * len(ids) * self.spec.vocab_size) > _MOST_LOGITS_BYTES:
+            raise RequestError(
+                f"The logits of {len(ids)} tokens would take {size / 2**30:.1f} GiB; the limit is "
+                f"{_MOST_LOGITS_BYTES >> 30} GiB. Shorten the input, or score it with prompt_logprobs."
+            )
         job = Scoring(ids, None if self.spec.causal else type_ids, self.spec.vocab_size)
         return self._read([job], most_queued)
 

@@ -1,5 +1,7 @@
 """Every error that a user can cause. A message names the cause and, where there is one, the remedy."""
 
+import traceback
+
 
 class UnmoorError(Exception):
     """The root of the tree."""
@@ -35,3 +37,8 @@ class RepositoryError(UnmoorError):
 
 class ServerError(UnmoorError):
     """A server cannot be reached, started or stopped, or answered with an error."""
+
+
+def for_the_log(error: BaseException) -> str:
+    """An error that nobody foresaw, without its text, which could quote a prompt."""
+    return f"{type(error).__name__}, raised here:\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"

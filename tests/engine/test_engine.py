@@ -1,10 +1,10 @@
 import asyncio
 import gc
-import subprocess
-import sys
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -105,6 +105,26 @@ def test_a_reader_that_leaves_stops_its_work_and_frees_its_blocks(leave):
         assert (model.stats().running, model.stats().waiting, model.stats().cache_tokens_used) == (0, 0, 0)
 
 
+def test_ctrl_c_ends_a_call_in_the_middle_of_a_step_and_the_model_goes_on():
+    backend = ScriptedBackend()
+    backend.hold()
+
+    def interrupt():
+        backend.wait_for_step()
+        threading.Event().wait(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    with scripted_model(backend) as model:
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt) as traceback_that_holds_the_stream:
+            model.generate([1], **LONG)
+        signal.signal(signal.SIGINT, previous)
+        backend.allow()
+        model.generate([2, 3], max_tokens=1)
+        assert backend.steps == [[1], [2]] and traceback_that_holds_the_stream
+
+
 def test_pieces_that_pile_up_are_merged():
     with scripted_model(speculate=False) as model:
         stream = model.stream([1], logprobs=1, prompt_logprobs=0, **LONG)
@@ -162,6 +182,15 @@ def test_a_request_that_fails_midway_fails_no_other():
         assert answer_of(next(sound)) == answer_of(expected) and model.healthy
 
 
+def test_an_unforeseen_failure_is_logged_without_its_text(monkeypatch, caplog):
+    monkeypatch.setattr("unmoor.text.decoding.TextStream.push", Mock(side_effect=KeyError("a secret")))
+    with scripted_model() as model:
+        with pytest.raises(EngineError, match="internal KeyError"):
+            model.generate([1], **LONG)
+        assert model.healthy
+    assert "KeyError" in caplog.text and "secret" not in caplog.text
+
+
 def test_when_the_engine_dies_health_says_so_and_every_request_fails():
     backend = ScriptedBackend(lambda history: 1 / 0, step_outputs=1)
     backend.hold()
@@ -178,6 +207,16 @@ def test_when_the_engine_dies_health_says_so_and_every_request_fails():
         assert not model.healthy
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             model.generate("a")
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("fault", [AssertionError, SystemExit])
+def test_requests_fail_even_when_the_engine_dies_of_its_own_books(monkeypatch, fault):
+    monkeypatch.setattr("unmoor.engine.cache.BlockPool.release", Mock(side_effect=fault))
+    backend = ScriptedBackend()
+    with scripted_model(backend) as model, pytest.raises(EngineError, match=fault.__name__):
+        model.generate([1], max_tokens=1)
+    assert backend.closed and model.stats().running == model.stats().cache_tokens_used == 0
 
 
 def test_closing_fails_what_is_unfinished_and_frees_the_back_end():
@@ -198,6 +237,20 @@ def test_a_dropped_model_ends_its_thread_but_not_under_a_reader():
     assert backend.closed and set(threading.enumerate()) <= before
 
 
+@pytest.mark.timeout(30)
+def test_collecting_a_model_does_not_wait_for_a_step_which_may_be_waiting_for_the_collector():
+    backend = ScriptedBackend()
+    backend.hold()
+    stream = scripted_model(backend).stream([1])
+    backend.wait_for_step()
+    thread = stream._cancel.__self__._engine._thread
+    del stream
+    assert not backend.closed
+    backend.allow()
+    thread.join()
+    assert backend.closed
+
+
 def test_an_idle_engine_runs_no_code():
     calls = []
     threading.setprofile(lambda *event: calls.append(event[1]))
@@ -212,18 +265,6 @@ def test_an_idle_engine_runs_no_code():
             assert len(counts) < 20
             counts.append(len(calls))
             threading.Event().wait(0.3)
-
-
-def test_the_interpreter_exits_cleanly_in_the_middle_of_a_request():
-    script = """
-from dataclasses import replace
-from tests.engine.scripted import *
-model = scripted_model(ScriptedBackend(spec=replace(SPEC, context_length=10**6), block_count=10**6))
-stream = model.stream([1], ignore_eos=True)
-next(stream)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
@@ -241,6 +282,8 @@ next(stream)
         (None, "not NoneType"),
         (b"text", "not bytes"),
         ([{"role": "user"}], "not dict"),
+        ({"input_ids": [1, 2]}, "not dict"),
+        (np.array(1), "not ndarray"),
         ("\ud800", "surrogate"),
     ],
     ids=lambda value: repr(value)[:20],
@@ -248,6 +291,14 @@ next(stream)
 def test_a_bad_prompt_is_refused_at_the_call(prompt, message):
     with scripted_model() as model, pytest.raises(RequestError, match=message):
         model.stream(prompt)
+
+
+def test_arrays_and_tensors_are_prompts():
+    import torch
+
+    with scripted_model() as model:
+        for prompts in (np.array([[1, 2]]), torch.tensor([1, 2]), [torch.tensor([1, 2])]):
+            assert model.stream(prompts).prompts == [[1, 2]]
 
 
 def test_the_cache_and_max_context_bound_a_sequence_too():

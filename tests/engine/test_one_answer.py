@@ -64,7 +64,7 @@ def test_batching_chunking_reuse_preemption_drafts_and_threads_change_no_bit(nam
     answers, logits, embeddings = alone(name)
     seen = []
 
-    @settings(max_examples=12)
+    @settings(max_examples=settings().max_examples // 8)
     @given(
         requests=st.lists(st.sampled_from(sorted(answers)), min_size=1, max_size=8),
         step_tokens=st.sampled_from([7, 33, 512]),

@@ -2,12 +2,14 @@ import collections
 import json
 import math
 import re
+import sys
 
 import numpy as np
 import pytest
 
 from tests.engine.scripted import EOS, TOKENIZER, VOCAB, ScriptedBackend, answer_of, habitual, reciting, scripted_model
 from unmoor import Grammar, RequestError, Settings
+from unmoor.engine.sampling import Rules, Sampler
 
 PROMPT = TOKENIZER.encode("The class of the object is")
 NOT_THE_LIKELIEST = Grammar.regex(f"[{TOKENIZER.decode([1, 2, 3])}]+")
@@ -44,6 +46,7 @@ def model():
         ("logit_bias", {1: math.nan}),
         ("logit_bias", [1]),
         ("bad_words", [""]),
+        ("bad_words", ["a" * 1000] * 17),
         ("grammar", "[a-z]+"),
         ("grammar", Grammar.regex("(")),
         ("stop", [1]),
@@ -80,7 +83,7 @@ def test_penalties_bans_and_bias_match_transformers_processors(model):
     processors = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(1.7),
-            transformers.SequenceBiasLogitsProcessor({(EOS,): 30.0, (67,): 2.0}),
+            transformers.SequenceBiasLogitsProcessor({(EOS,): 30.0, (67,): 2.0, (PROMPT[0],): 9.0}),
             transformers.NoBadWordsLogitsProcessor([word, TOKENIZER.encode(" ce"), [71], TOKENIZER.encode(" h")]),
             transformers.MinNewTokensLengthLogitsProcessor(len(PROMPT), 60, EOS),
         ]
@@ -92,11 +95,23 @@ def test_penalties_bans_and_bias_match_transformers_processors(model):
         PROMPT,
         temperature=0,
         repetition_penalty=1.7,
-        logit_bias={EOS: 30, 67: 2},
+        logit_bias={EOS: 30, 67: 2, PROMPT[0]: 9},
         bad_words=["ce", TOKENIZER.decode([71])],
         min_tokens=60,
     )
     assert output.token_ids == tokens[len(PROMPT) :] and len(output.token_ids) == 61
+
+
+def test_a_long_logit_bias_costs_the_engines_thread_no_more_calls_than_a_short_one():
+    def calls(count):
+        rules, events = Rules(Settings(logit_bias=dict.fromkeys(range(count), 1)), TOKENIZER, VOCAB, frozenset()), []
+        sys.setprofile(lambda *event: events.append(event))
+        sampler = Sampler(rules, PROMPT, 0)
+        sys.setprofile(None)
+        assert len(sampler.pick(0).adjustment.ids) == count
+        return len(events)
+
+    assert calls(VOCAB) <= 2 * calls(1)
 
 
 def test_a_bad_word_of_several_tokens_never_appears(model):

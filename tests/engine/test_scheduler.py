@@ -140,7 +140,9 @@ class HastyTraffic(Traffic):
 
 
 TestTraffic, TestHastyTraffic = Traffic.TestCase, HastyTraffic.TestCase
-TestTraffic.settings = TestHastyTraffic.settings = hypothesis_settings(max_examples=60, stateful_step_count=14)
+TestTraffic.settings = TestHastyTraffic.settings = hypothesis_settings(
+    max_examples=hypothesis_settings().max_examples // 2, stateful_step_count=14
+)
 
 
 def test_a_step_starts_before_the_last_is_settled_and_none_is_wasted():

@@ -1,7 +1,9 @@
 """The engine's thread, and the door to it that any other thread may use."""
 
+import atexit
 import dataclasses
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
@@ -28,14 +30,18 @@ class Engine:
         self._door = threading.Lock()
         self._submitted = 0
         self._refusal: str | None = None
+        self._process = os.getpid()
+        atexit.register(self.close)  # kernels must not be running when the interpreter frees their memory
         self._thread = threading.Thread(target=self._run, name="unmoor-engine", daemon=True)
         self._thread.start()
 
     @property
     def healthy(self) -> bool:
-        return self._refusal is None
+        return self._refusal is None and self._process == os.getpid()
 
     def submit(self, jobs: Sequence[Job], most_queued: int | None = None) -> Channel:
+        if self._process != os.getpid():
+            raise EngineError("A model's threads do not survive a fork. Load the model in the process that uses it.")
         channel = Channel()
         with self._door:
             if self._refusal:
@@ -70,12 +76,19 @@ class Engine:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
+    def drop(self) -> None:
+        """For the garbage collector, which may interrupt a thread that holds a lock that a step is waiting for."""
+        if self._submitted == self._scheduler.retired:
+            self.close()
+        else:
+            self._inbox.put(None)
+
     def _run(self) -> None:
         refusal = "The model has been closed."
         try:
             while self._read_inbox():
                 self._scheduler.step()
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             logger.exception("The engine failed.")
             refusal = f"The engine failed with {type(error).__name__}: {error}. Load the model again."
         finally:
@@ -104,7 +117,6 @@ class Engine:
         while not self._inbox.empty():
             if isinstance(message := self._inbox.get(), tuple) and message[1]:
                 scheduler.add(*message)
-        for channel in list(scheduler.requests):
-            scheduler.end(channel, EngineError(refusal))
-        scheduler.news.deliver()
+        scheduler.abandon(refusal)
         self._backend.close()
+        atexit.unregister(self.close)

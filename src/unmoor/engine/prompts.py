@@ -16,16 +16,21 @@ CHARACTERS_PER_TOKEN = 128
 
 def listed(prompts: Prompts) -> list[Any]:
     """One prompt, as text or as ids, becomes a list of one."""
-    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+    if (items := _as_list(prompts)) is None:
         return [prompts]
-    items = list(prompts)
     return [items] if items and isinstance(items[0], Integral) else items
 
 
+def _as_list(values: Any) -> list[Any] | None:
+    """None for what is no sequence. A mapping, such as a tokenizer's result, would pass for the list of its keys."""
+    if hasattr(values, "tolist"):  # an array or a tensor
+        values = values.tolist()
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping) else None
+
+
 def checked_ids(values: Any, count: int, field: str) -> list[int]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if (ids := _as_list(values)) is None:
         raise RequestError(f"{field} takes a list of ids, not {type(values).__name__}.", field)
-    ids: list[Any] = list(values)
     if kinds := set(map(type, ids)) - {int}:
         if wrong := [kind for kind in kinds if kind is bool or not issubclass(kind, Integral)]:
             raise RequestError(f"The ids in {field} must be whole numbers, not {wrong[0].__name__}.", field)

@@ -14,6 +14,7 @@ FinishReason = Literal["stop", "length"]
 
 MAX_SEQUENCES = 2048  # in one request to a server: prompts times n, or texts to embed
 MAX_TEXT_LENGTH = 1024  # of a stop string, a bad word or a salt
+MAX_BAD_WORDS_LENGTH = 16384  # of all together; they are tokenized for each request, and looked for at each token
 
 _WHOLE_RANGES = {
     "max_tokens": (0, 2**63 - 1),
@@ -69,6 +70,8 @@ class Settings:
                 object.__setattr__(self, name, _checked(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens, {self.max_tokens}.", "min_tokens")
+        if sum(map(len, self.bad_words)) > MAX_BAD_WORDS_LENGTH:
+            raise RequestError(f"bad_words may have at most {MAX_BAD_WORDS_LENGTH} characters in all.", "bad_words")
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,6 +52,10 @@ class Rules:
                     self.banned_after.setdefault(tuple(ids[:-1]), set()).add(ids[-1])
         self.always_banned = self.banned_after.pop((), set())
         self.ban_lengths = {len(start) for start in self.banned_after}
+        # Every sequence starts from these, so that a long list costs the engine's thread only a copy.
+        offsets = {**settings.logit_bias, **dict.fromkeys(self.always_banned, -math.inf)}
+        self.slots = {token: slot for slot, token in enumerate(offsets)}
+        self.ids, self.offsets = np.array(list(offsets), np.int32), np.array(list(offsets.values()), np.float32)
         self.penalizes = bool(
             settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
         )
@@ -109,14 +113,14 @@ class _Adjuster:
         self._may_stop_at = len(tokens) + settings.min_tokens
         self._counts: Counter[int] = Counter()  # of generated tokens; the repetition penalty covers the prompt too
         self._banned: set[int] = set()
-        seen = dict.fromkeys(tokens if settings.repetition_penalty != 1 else ())
-        self._slots = {token: slot for slot, token in enumerate(seen)}
-        self._ids = np.array(list(seen), np.int32)
-        self._weaken = np.full(len(seen), settings.repetition_penalty, np.float32)
-        self._offsets = np.zeros(len(seen), np.float32)
-        self.adjustment = Adjustment(self._ids, self._weaken, self._offsets) if seen else None
-        for token in (*settings.logit_bias, *rules.always_banned):
-            self._refresh(token)
+        seen = set(tokens if settings.repetition_penalty != 1 else ())
+        own = [token for token in seen if token not in rules.slots]
+        self._slots = {token: slot for slot, token in enumerate(own, len(rules.slots))}  # after those of the rules
+        self._ids = np.concatenate([rules.ids, np.array(own, np.int32)])
+        self._offsets = np.concatenate([rules.offsets, np.zeros(len(own), np.float32)])
+        self._weaken = np.ones(len(self._ids), np.float32)
+        self._weaken[list(map(self._slot, seen))] = settings.repetition_penalty
+        self.adjustment = Adjustment(self._ids, self._weaken, self._offsets) if len(self._ids) else None
         self._update_bans()
 
     def advance(self, token: int) -> None:
@@ -136,16 +140,19 @@ class _Adjuster:
             self._refresh(token)
 
     def _refresh(self, token: int) -> None:
-        settings = self._rules.settings
-        slot = self._slots[token] if token in self._slots else self._add_slot(token)
+        settings, slot = self._rules.settings, self._slot(token)
         offset = settings.logit_bias.get(token, 0.0)
         if count := self._counts.get(token):
             offset -= settings.presence_penalty + count * settings.frequency_penalty
             self._weaken[slot] = settings.repetition_penalty
         self._offsets[slot] = -math.inf if token in self._banned or token in self._rules.always_banned else offset
 
+    def _slot(self, token: int) -> int:
+        slot = self._slots.get(token, self._rules.slots.get(token))
+        return self._add_slot(token) if slot is None else slot
+
     def _add_slot(self, token: int) -> int:
-        slot = self._slots[token] = len(self._slots)
+        slot = self._slots[token] = len(self._rules.slots) + len(self._slots)
         if slot == len(self._ids):
             arrays: tuple[NDArray[Any], ...] = self._ids, self._weaken, self._offsets
             self._ids, self._weaken, self._offsets = (np.resize(array, 2 * slot + 16) for array in arrays)

@@ -11,7 +11,7 @@ from unmoor.backends.protocol import Backend, Choice, Logits, Pick, RunsAhead, S
 from unmoor.engine.cache import BlockPool
 from unmoor.engine.channel import Channel, News
 from unmoor.engine.jobs import Generation, Job, Kind
-from unmoor.errors import EngineError, UnmoorError
+from unmoor.errors import EngineError, UnmoorError, for_the_log
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +96,17 @@ class Scheduler:
         channel.queue.put(error)
         self.news.channels.add(channel)
         self.news.is_urgent = True
+
+    def abandon(self, reason: str) -> None:
+        """Fails every request, for good. It does not consult the books, which a failed step may have left wrong."""
+        requests, self.requests = self.requests, {}
+        self._waiting, self._reading, self._streams, self._ahead = OrderedDict(), [], [], None
+        self.pool = BlockPool(0, self.pool.size, 0)
+        for channel, jobs in requests.items():
+            self.retired += len(jobs)
+            channel.queue.put(EngineError(reason))
+        self.news.channels.update(requests)
+        self.news.deliver()
 
     def step(self) -> None:
         ahead, self._ahead = self._ahead, None
@@ -329,6 +340,6 @@ class Scheduler:
 
     def _fail(self, job: Job, error: Exception) -> None:
         if not isinstance(error, UnmoorError):
-            logger.error("A request failed.", exc_info=error)
+            logger.error("A request failed with %s", for_the_log(error))
             error = EngineError(f"The request failed with an internal {type(error).__name__}; the log has the details.")
         self.end(job.channel, error)
