@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unmoor.backends.cpu.machine import trim_heap
 from unmoor.backends.torch.grids import LIMITS, Grid
 from unmoor.model.graph import HIDDEN, Linear, Mixture, Op
 from unmoor.model.quantization import Scheme
@@ -121,6 +122,7 @@ class BlockQuantizer:
         for pair in pairs:
             self.original.finish(block, pair.original)
             self.quantized.finish(block, pair.quantized)
+        trim_heap()
         if cached:
             keys, values = torch.stack(cached).amax(0).flatten(1)
             self.result.cache_scales = self._scale(keys, "fp8"), self._scale(values / self._value_factors, "fp8")
@@ -130,6 +132,7 @@ class BlockQuantizer:
         for index, op in enumerate(block):
             if isinstance(op, Linear) and is_rounded(op):
                 self._round(op, self._gather(block, index, pairs), find_fold(block, index))
+                trim_heap()
             elif isinstance(op, Mixture):
                 for pair in pairs:
                     self._advance(block, pair, index)
@@ -151,6 +154,7 @@ class BlockQuantizer:
                 inputs.add(pair, self._token_weights(op, pair))
             if op.add:  # which frees the widest of the original's values early
                 self.original.advance(block, pair.original, index + 1)
+        trim_heap()
         return inputs
 
     def _token_weights(self, op: Linear, pair: Pair) -> Tensor:

@@ -40,12 +40,12 @@ def upper_factor(covariance: Tensor, order: Tensor) -> Tensor:
     Sums made in bfloat16 over repetitive text can fall short of positive definite. Their diagonal is then raised.
     """
     backwards = order.flip(0)
-    ordered = covariance[backwards[:, None], backwards]
-    for growth in (1, 1.1, 1.5, 4):
-        ordered.diagonal().mul_(growth)
-        factor, failed = torch.linalg.cholesky_ex(ordered)
+    for growth in (1, 1.1, 1.5, 5):
+        factor = covariance[backwards[:, None], backwards]
+        factor.diagonal().mul_(growth)
+        factor, failed = torch.linalg.cholesky_ex(factor)
         if not failed and factor.diagonal().isfinite().all():
-            return torch.flip(factor, (0, 1))
+            return factor.flip(0, 1)
     raise CheckpointError("The model's values overflow on the calibration text. Check that it can generate text.")
 
 

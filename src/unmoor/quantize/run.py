@@ -16,7 +16,7 @@ import torch
 import unmoor
 from unmoor.api import Model
 from unmoor.backends.cpu.backend import CpuBackend
-from unmoor.backends.cpu.machine import free_memory
+from unmoor.backends.cpu.machine import free_memory, trim_heap
 from unmoor.backends.devices import place
 from unmoor.backends.protocol import BackendOptions
 from unmoor.checkpoint import open_checkpoint
@@ -115,6 +115,7 @@ class Run:
         return samples, held_out
 
     def _engine(self, checkpoint: Checkpoint, options: BackendOptions) -> Model:
+        trim_heap()
         graph = build_graph(checkpoint.spec, checkpoint.weights)
         return Model(CpuBackend(graph, replace(options, threads=self.threads)), self.tokenizer)
 

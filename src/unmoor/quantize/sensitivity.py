@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unmoor.backends.cpu.machine import trim_heap
 from unmoor.model.graph import HIDDEN, Activate, Linear, Op
 from unmoor.quantize.layout import blocks, ending, rounded_ops, shape_of
 from unmoor.quantize.progress import tracked
@@ -36,6 +37,7 @@ def measure_sensitivity(runner: Runner, batches: list[Batch], workspace: Workspa
         workspace.save(f"sensitivity.{layer}", _backward(runner.fresh(), layers[layer], batches, inputs, gradients))
         workspace.save("gradients", (layer, gradients))
         workspace.remove(f"inputs.{layer}")
+        trim_heap()
 
 
 def _head_gradients(runner: Runner, batches: list[Batch], seed: int) -> list[Tensor]:

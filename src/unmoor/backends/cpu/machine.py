@@ -1,10 +1,12 @@
 """The cores and memory that this process may use, inside a container too."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 import mmap
 import os
+import platform
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,6 +68,12 @@ def free_memory() -> int:
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         left.append(address_space - psutil.Process().memory_info().vms)
     return max(0, min(left))
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies between blocks in use, which after much large work is gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
