@@ -26,7 +26,8 @@ from unmoor.cli.main import run
 from unmoor.client.over_grpc import infer_request
 
 CONTEXT = 131_072
-MEMORY_CAP = 3 << 30  # of address space, above what the idle server has
+ADDRESS_SPACE_CAP = 8 << 30  # the JSON parser reserves twelve times its input, and touches little of it
+MOST_PEAK_MIB = 2048
 SECONDS_TO_REFUSE, SECONDS_FOR_BYSTANDER = 10, 2
 MIB = 1 << 20
 INVALID, EXHAUSTED = "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"
@@ -86,7 +87,7 @@ def cases(client: Client) -> Iterator[Case]:
     yield "Queue of 6,144", 429, partial(crowd, complete(prompt=[[1]] * 16, n=128, max_tokens=99, ignore_eos=True), 3)
     yield "Messages, 300,000", 400, chat(messages=hello * 300_000)
     yield "Messages, 16,000 tool results", 400, chat(messages=[{"role": "tool", "content": "a" * 200}] * 16_000)
-    deep = json.loads("[" * 56 + "0," * 300_000 + "0" + "]" * 56)
+    deep = json.loads("[" * 56 + "0," * 100_000 + "0" + "]" * 56)
     yield "Tools that a template indents", 400, chat(tools=[{"type": "function", "function": {"name": "f"}, "x": deep}])
 
     scored = {"prompt": [1] * 750, "echo": True, "logprobs": 20}
@@ -132,9 +133,12 @@ async def attempt(stage: Stage, client: Client, case: Case) -> bool:
             await asyncio.wait_for(request, HANG_SECONDS)
         except Refused as refusal:
             status = refusal.status
+        except TimeoutError:
+            status = "hung"
         return status, stage.seconds_used() - began
 
     proc, bystanders = Path(f"/proc/{stage.process.pid}"), []
+    await asyncio.sleep(1.2)  # the server gives back what the last case took
     (proc / "clear_refs").write_text("5")  # forgets the peak so far
     sending = asyncio.create_task(timed(send()))
     while not sending.done():
@@ -145,7 +149,7 @@ async def attempt(stage: Stage, client: Client, case: Case) -> bool:
     peak = int(re.findall(r"VmHWM:\s*(\d+)", (proc / "status").read_text())[0]) >> 10
     (got, seconds), (statuses, waits) = sending.result(), zip(*bystanders, strict=True)
     spared = set(statuses) == {200} and max(waits) < SECONDS_FOR_BYSTANDER
-    good = got == due and (got == 200 or seconds < SECONDS_TO_REFUSE) and spared
+    good = got == due and (got == 200 or seconds < SECONDS_TO_REFUSE) and peak < MOST_PEAK_MIB and spared
     print(f"| {name} | {got} | {seconds:.2f} | {peak} | {max(waits):.2f} |{'' if good else ' FAILED'}", flush=True)
     return good
 
@@ -153,7 +157,7 @@ async def attempt(stage: Stage, client: Client, case: Case) -> bool:
 async def attempt_all(stage: Stage, pattern: str) -> bool:
     print("| Request | Status | Seconds | Server's peak (MiB) | Bystander's longest wait (s) |\n|---|---|--:|--:|--:|")
     async with connected(stage) as client:
-        stage.process.rlimit(psutil.RLIMIT_AS, (stage.process.memory_info().vms + MEMORY_CAP,) * 2)
+        stage.process.rlimit(psutil.RLIMIT_AS, (ADDRESS_SPACE_CAP,) * 2)
         return all([await attempt(stage, client, case) for case in cases(client) if re.search(pattern, case[0])])
 
 

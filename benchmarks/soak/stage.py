@@ -21,6 +21,7 @@ from unmoor.serve.repository.stored import StoredModel
 
 DECODER, ENCODER = str(checkpoint_path("nemo2-llama3")), str(checkpoint_path("nemo1-bert"))
 TEMPLATE = (
+    '{# <tool_call> "arguments": #}'  # so it is given the tools
     "{% if tools %}{{ tools | tojson(indent=4) }}{% endif %}"
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 )

@@ -15,7 +15,7 @@ from unmoor.serve.failures import ForbiddenError
 from unmoor.serve.http import Application
 from unmoor.serve.kserve.grpc_service import SERVICE
 from unmoor.serve.kserve.http_routes import KServeHttp
-from unmoor.serve.limits import Bodies
+from unmoor.serve.memory import Bodies
 from unmoor.serve.registry import FixedRepository, Registry
 from unmoor.serve.server import ServerOptions
 

@@ -1,10 +1,12 @@
 """Each stated limit, on each protocol. `python -m benchmarks.soak.limits` tries them at full size, and times them."""
 
 import asyncio
+import gc
 import gzip
 import json
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -22,7 +24,7 @@ from tests.serve.clients import connect, generate, open_request, request, stream
 from tests.serve.toys import Echo, Words, eventually
 from unmoor.client.over_grpc import infer_request
 from unmoor.errors import RequestError
-from unmoor.serve import limits, listeners, prompts
+from unmoor.serve import limits, listeners, memory, prompts
 from unmoor.serve.dialects import dialect_signature, tensor_model
 from unmoor.serve.http import event_stream, plain_error
 from unmoor.serve.kserve import grpc_service
@@ -31,13 +33,14 @@ from unmoor.serve.registry import FixedRepository, Served
 from unmoor.serve.sampling import SamplingFields
 from unmoor.serve.server import Server, ServerOptions
 from unmoor.serve.tensors import strings
+from unmoor.serve.threads import HUGE_SIZE, off_loop
 from unmoor.text.grammar import MAX_GRAMMAR_CHARACTERS
 
 DIALECTS = ("vllm", "tensorrtllm", "nemo")
 ECHO = "/v2/models/echo/generate"
 HELLO = [{"role": "user", "content": "a"}]
 TEMPLATE = '{# <tool_call> "arguments": #}{{ tools | tojson(indent=4) }}{{ messages }}'
-LARGE = "a" * 2 * limits.SMALL_BODY_BYTES
+LARGE = "a" * 2 * memory.SMALL_BODY_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +193,7 @@ def test_an_error_quotes_little_of_a_large_request(ports):
 
 
 def test_large_bodies_share_a_budget_from_which_small_ones_are_free(serve, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_HELD_BYTES", len(LARGE) * 3 // 2)
+    monkeypatch.setattr(memory, "MAX_HELD_BYTES", len(LARGE) * 3 // 2)
     ports = serve({"llm": (holder := Words()), "echo": Echo}).ports
     zipped = {"content": gzip.compress(json.dumps({"text_input": LARGE}).encode())}
     with open_request(ports, "generate", text_input="!hold", sampling_parameters=LARGE):
@@ -311,6 +314,30 @@ def test_the_slow_parts_of_a_large_request_are_kept_off_the_event_loop(ports, mo
         else request(ports, "POST", path, json=body | {"model": "vllm"})
     )
     assert "Noted." in response.text and "unmoor-server" not in threads
+
+
+def test_huge_requests_wait_apart_and_leave_nothing_if_they_give_up():
+    class Body:
+        pass
+
+    async def crowd():
+        released, body = threading.Event(), Body()
+        blocking = [asyncio.create_task(off_loop(HUGE_SIZE + 1, released.wait)) for _ in range(40)]
+        leaving, kept = asyncio.create_task(off_loop(HUGE_SIZE + 1, id, body)), weakref.ref(body)
+        del body
+        try:
+            await asyncio.sleep(0)
+            assert await asyncio.wait_for(off_loop(HUGE_SIZE, len, "ab"), 60) == 2
+            leaving.cancel()
+            await asyncio.wait([leaving])
+            del leaving
+            gc.collect()
+            assert kept() is None
+        finally:
+            released.set()
+            await asyncio.gather(*blocking)
+
+    asyncio.run(crowd())
 
 
 VALUES = st.recursive(

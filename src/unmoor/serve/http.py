@@ -15,7 +15,8 @@ from starlette.types import Receive, Scope, Send
 from unmoor.errors import NotFoundError, RequestError
 from unmoor.serve.access import Access, Needs
 from unmoor.serve.failures import Failure, MethodError, TooLargeError, failure_of
-from unmoor.serve.limits import MAX_BODY_BYTES, Bodies
+from unmoor.serve.limits import MAX_BODY_BYTES
+from unmoor.serve.memory import Bodies
 from unmoor.serve.threads import off_loop
 
 EVENTS_PER_TURN = 64  # sending need not wait, so a stream that always has more would keep the loop to itself
@@ -57,6 +58,9 @@ class Application:
                 self._access.check(route.needs, headers.get(b"authorization", b""))
                 body = await _read_body(headers, receive, self._bodies) if route.method == "POST" else b""
                 watch.start()
+                if body and (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
+                    body = await off_loop(16 * len(body), _decompress, body, encoding.decode("latin-1"))
+                    self._bodies.hold(len(body))
                 response = await route.handler(Request(scope), body)
             except Exception as error:
                 failure = failure_of(error)
@@ -118,11 +122,7 @@ async def _read_body(headers: dict[bytes, bytes], receive: Receive, bodies: Bodi
         if (size := size + len(chunks[-1])) > MAX_BODY_BYTES:
             raise TooLargeError(_TOO_LARGE)
         bodies.hold(size)
-    body = b"".join(chunks)
-    if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
-        body = await off_loop(size, _decompress, body, encoding.decode("latin-1"))
-        bodies.hold(len(body))
-    return body
+    return b"".join(chunks)
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:

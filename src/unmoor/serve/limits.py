@@ -1,38 +1,17 @@
 """Limits that every protocol shares. docs/serving.md has the table of all."""
 
-import asyncio
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from unmoor.engine.request import MAX_SEQUENCES, Settings
-from unmoor.errors import OverloadedError, RequestError
+from unmoor.errors import RequestError
 
 MAX_BODY_BYTES = 64 << 20
-SMALL_BODY_BYTES = 256 << 10  # one of these is never refused for the sake of others
-MAX_HELD_BYTES = 512 << 20  # in all the larger bodies that are being read or answered
 PATIENCE_SECONDS = 75  # for a silent client; above clients' and proxies' keep-alive, so that they are the ones to close
 
 MAX_CHARACTERS_PER_TOKEN = 32  # far above any real text's mean
 MAX_CHARACTERS = 1 << 23  # in all of a request's prompts
 MAX_PROMPT_TOKENS = 1 << 22  # once for each sample, since each may be echoed
 MAX_SCORES = 1 << 21  # log-probabilities; each takes some hundreds of bytes until it has been sent
-
-
-class Bodies:
-    """The large request bodies in memory. A few kilobytes of gzip make one, so the network does not bound them."""
-
-    def __init__(self) -> None:
-        self._sizes: dict[asyncio.Task[Any], int] = {}
-
-    def hold(self, size: int) -> None:
-        """Counts the current task's body at this size, until the task ends."""
-        if size > SMALL_BODY_BYTES and (task := asyncio.current_task()):
-            if task not in self._sizes:
-                task.add_done_callback(self._sizes.pop)
-            self._sizes[task] = 0
-            if sum(self._sizes.values()) + size > MAX_HELD_BYTES:
-                raise OverloadedError(f"The server holds {MAX_HELD_BYTES >> 20} MiB of large requests. Try later.")
-            self._sizes[task] = size
 
 
 def check_characters(lengths: Collection[int], context_length: int | None = None, field: str = "prompt") -> None:

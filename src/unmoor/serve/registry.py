@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from unmoor.errors import NotFoundError, RequestError, UnmoorError
 from unmoor.serve.failures import ModelError, UnavailableError
+from unmoor.serve.memory import trim_heap
 from unmoor.serve.statistics import Statistics, Trace
 from unmoor.serve.tensors import Replies, TensorModel, TensorRequest, Tensors
 from unmoor.serve.threads import Arguments, in_loader_thread, off_loop
@@ -255,6 +256,7 @@ class Registry:
             await _drain(retired)
             await _close(retired)
             gc.collect()
+            await in_loader_thread(trim_heap)
 
 
 async def _drain(models: Iterable[Served]) -> None:

@@ -20,8 +20,8 @@ from unmoor.serve.access import Access, check_key
 from unmoor.serve.http import Application, Route
 from unmoor.serve.kserve.grpc_service import KServeGrpc
 from unmoor.serve.kserve.http_routes import KServeHttp
-from unmoor.serve.limits import Bodies
 from unmoor.serve.listeners import GrpcListener, HttpListener, Listener, Tls, address, bind, check_tls
+from unmoor.serve.memory import Bodies
 from unmoor.serve.registry import DRAIN_SECONDS, Registry, Repository
 
 if sys.platform == "win32":

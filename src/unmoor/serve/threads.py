@@ -3,10 +3,9 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar, TypeVarTuple
-
-from unmoor.serve import LOADER_THREAD
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -14,6 +13,10 @@ Arguments = TypeVarTuple("Arguments")
 # Sizes are in characters to tokenize. Below this one, handing over to a thread costs about as much as the work.
 INLINE_SIZE = 4096
 SLOW = INLINE_SIZE + 1  # for work that may take long however small its input
+HUGE_SIZE = 1 << 19
+
+# Huge requests wait for each other here, which bounds their memory and leaves the loop's own threads to the rest.
+_for_huge = ThreadPoolExecutor(2, "unmoor-huge")
 
 
 def parsing_size(body: bytes) -> int:
@@ -22,7 +25,13 @@ def parsing_size(body: bytes) -> int:
 
 async def off_loop(size: int, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Calls a function whose work grows with `size`, on another thread if that is large."""
-    return function(*arguments) if size <= INLINE_SIZE else await asyncio.to_thread(function, *arguments)
+    if size <= INLINE_SIZE:
+        return function(*arguments)
+    threads, work = _for_huge if size > HUGE_SIZE else None, [partial(function, *arguments)]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: work.pop()())
+    finally:
+        work.clear()  # a cancelled call stays in the threads' queue, and would keep its request in memory
 
 
 async def in_loader_thread(function: Callable[[], T]) -> T:
@@ -36,5 +45,5 @@ async def in_loader_thread(function: Callable[[], T]) -> T:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=LOADER_THREAD, daemon=True).start()
+    threading.Thread(target=run, name="unmoor-loader", daemon=True).start()
     return await asyncio.wrap_future(future)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from grpc.aio import ServicerContext
@@ -16,13 +16,14 @@ from unmoor.serve.failures import UnsupportedError, failure_of
 from unmoor.serve.kserve import config
 from unmoor.serve.kserve.messages import fill_response, parse_message, read_request
 from unmoor.serve.kserve.parameters import EMPTY_FINAL, MAX_ID_LENGTH, check_load_parameters
-from unmoor.serve.limits import PATIENCE_SECONDS, SMALL_BODY_BYTES, Bodies
+from unmoor.serve.limits import PATIENCE_SECONDS
+from unmoor.serve.memory import SMALL_BODY_BYTES, Bodies
 from unmoor.serve.registry import Registry
 from unmoor.serve.threads import off_loop, parsing_size
 
 SERVICE = "inference.GRPCInferenceService"
 MAX_REQUESTS_PER_STREAM = 1024  # at once; the stream is not read further until one ends
-_CALL_IS_OVER = (grpc.aio.BaseError, asyncio.InvalidStateError)  # it was aborted here, or the client went
+_CALL_IS_OVER = (grpc.aio.BaseError, asyncio.InvalidStateError)  # the client went during a write
 
 
 class KServeGrpc:
@@ -65,7 +66,7 @@ class KServeGrpc:
                 self._check_access(needs, context)
                 return await answer(wire)
             except Exception as error:
-                await _abort(context, error)
+                return _set_status(context, error)
 
         return grpc.unary_unary_rpc_method_handler(handle, None, _serialize)
 
@@ -88,9 +89,9 @@ class KServeGrpc:
     async def _stream(self, messages: AsyncIterator[bytes], context: ServicerContext) -> None:
         try:
             self._check_access("key", context)
+            await _Stream(self._registry, self._bodies, context).run(messages)
         except Exception as error:
-            await _abort(context, error)
-        await _Stream(self._registry, self._bodies, context).run(messages)
+            _set_status(context, error)
 
     async def _live(self, request: Any) -> Any:
         return pb.ServerLiveResponse(live=self._registry.live)
@@ -153,10 +154,10 @@ class _Stream:
                             pass
                     requests.create_task(self._serve(await _parsed(pb.ModelInferRequest, wire), wire))
         except TimeoutError:
-            await _abort(self._context, OverloadedError(f"The client has read nothing for {PATIENCE_SECONDS} s."))
+            raise OverloadedError(f"The client has read nothing for {PATIENCE_SECONDS} s.") from None
         except ExceptionGroup as errors:
-            if unreadable := errors.split(_CALL_IS_OVER)[1]:  # a message, so there is no request to answer
-                await _abort(self._context, unreadable.exceptions[0])
+            if failures := errors.split(_CALL_IS_OVER)[1]:
+                raise failures.exceptions[0] from None
 
     async def _serve(self, message: Any, wire: bytes) -> None:
         try:
@@ -181,7 +182,7 @@ class _Stream:
     async def _fail(self, message: Any, error: Exception) -> None:
         if self._errors_end_call:
             async with self._writing:
-                await _abort(self._context, error)
+                raise error
         heading = {"model_name": message.model_name[:MAX_ID_LENGTH], "id": message.id[:MAX_ID_LENGTH]}
         reply = pb.ModelStreamInferResponse(error_message=failure_of(error).message, infer_response=heading)
         await self._write(reply, True)
@@ -208,7 +209,8 @@ def _serialize(message: Any) -> Any:
     return message.SerializeToString()
 
 
-async def _abort(context: ServicerContext, error: Exception) -> NoReturn:
+def _set_status(context: ServicerContext, error: Exception) -> None:
+    """`abort` would keep the request in a cycle with its exception."""
     failure = failure_of(error)
-    await context.abort(grpc.StatusCode[failure.grpc_code], failure.message)
-    raise AssertionError("abort() always raises")
+    context.set_code(grpc.StatusCode[failure.grpc_code])
+    context.set_details(failure.message)

@@ -20,7 +20,7 @@ from unmoor.serve.access import Access
 from unmoor.serve.dialects import tensor_model
 from unmoor.serve.failures import UnsupportedError
 from unmoor.serve.http import Application
-from unmoor.serve.limits import Bodies
+from unmoor.serve.memory import Bodies
 from unmoor.serve.ray.cluster import keep_replica_on_loopback
 from unmoor.serve.ray.plan import Plan, Resources
 from unmoor.serve.registry import DRAIN_SECONDS, FixedRepository, Registry
