@@ -109,6 +109,7 @@ class Packer:
         blocks, offsets = np.divmod(np.array(positions, np.int32), size)
         slots = np.full(shape.tokens, self.spare_block * size)
         slots[:count] = numbers[starts[-1] + np.array(table_starts, np.int32) + blocks] * size + offsets
-        for start, column in zip(starts, (token_ids, positions, slots, type_ids, rows, tiles), strict=False):
+        columns: list[list[int] | NDArray[np.int64]] = [token_ids, positions, slots, type_ids, rows, tiles]
+        for start, column in zip(starts, columns, strict=False):
             numbers[start : start + len(column)] = column
         return Step(shape, numbers)

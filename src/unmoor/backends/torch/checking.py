@@ -17,7 +17,8 @@ from unmoor.model.spec import Spec
 
 TRIAL_TOKENS = 256  # of cache
 # Of a row's length. Rounding to bfloat16 stays well below it, and so does a value that FP8 rounds the other way.
-_TOLERANCE = 0.05
+_KERNEL_TOLERANCE = 0.05
+STEP_TOLERANCE = 0.3  # ranks may add in another order when recorded, and rounded inputs magnify that
 
 
 def trial_steps(spec: Spec, block_size: int) -> list[list[Span]]:
@@ -35,10 +36,10 @@ def trial_steps(spec: Spec, block_size: int) -> list[list[Span]]:
     return [prompts, [span(90, 130, long)], [span(130, 142, long)], [span(142, 144, long), span(5, 6, short)]]
 
 
-def compare(what: str, got: Tensor, wanted: Tensor) -> None:
+def compare(what: str, got: Tensor, wanted: Tensor, tolerance: float = _KERNEL_TOLERANCE) -> None:
     got, wanted = got.flatten(1).float(), wanted.flatten(1).float()
     lengths = wanted.norm(dim=1)
-    close = (got - wanted).norm(dim=1) <= _TOLERANCE * lengths + 1e-6
+    close = (got - wanted).norm(dim=1) <= tolerance * lengths + 1e-6
     if not (close | ~lengths.isfinite()).all():
         raise UnmoorError(
             f"On {got.device}, {what} does not match plain PyTorch, so the model's answers would be wrong. "

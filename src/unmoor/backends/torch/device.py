@@ -58,7 +58,7 @@ class Gpu(Device):
         self.place = torch.device(name)
         self.kernels = TritonKernels(native_fp8=torch.cuda.get_device_capability(name) >= (8, 9))
         self._pool = torch.cuda.graph_pool_handle()
-        self._recording_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        self._recording_stream = torch.cuda.Stream(self.place)
 
     def current(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.place)

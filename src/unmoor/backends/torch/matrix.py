@@ -48,7 +48,7 @@ class Compressed:
             return pad(torch.cat([from_numpy(array).to(place) for array in arrays]), (0, 0, 0, -outputs % SLAB))
 
         def in_slabs(rows: Tensor) -> Tensor:
-            return rows.unflatten(1, (slabs, -1)).transpose(0, 1).contiguous()
+            return rows.reshape(len(rows), slabs, -1).transpose(0, 1).contiguous()
 
         outputs, depth = sum(len(part.codes) for part in parts), parts[0].codes.shape[1]
         slabs, scales = math.ceil(depth / SLAB), joined(part.scales for part in parts)

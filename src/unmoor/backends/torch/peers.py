@@ -23,7 +23,7 @@ class Peers:
     def join(cls, parts: int, neighbours: int) -> "Peers":
         """Every rank of the default process group must call this."""
         stages, (from_end, part) = dist.get_world_size() // parts, divmod(dist.get_rank(), parts)
-        group, _ = dist.new_subgroups(parts)  # type: ignore[no-untyped-call]
+        group, _ = dist.new_subgroups(parts)
         return cls(Share(part, parts, stages - 1 - from_end, stages), group, neighbours)
 
     def summed(self, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from unmoor.backends.sharding import shard
 from unmoor.backends.sizing import Sizing
 from unmoor.backends.torch import sampler
 from unmoor.backends.torch.batch import DECODE_SIZES, Batch, Packer, Shape, Step
-from unmoor.backends.torch.checking import TRIAL_TOKENS, CheckedKernels, compare, trial_steps
+from unmoor.backends.torch.checking import STEP_TOLERANCE, TRIAL_TOKENS, CheckedKernels, compare, trial_steps
 from unmoor.backends.torch.device import Device
 from unmoor.backends.torch.matrix import rounded_on_load
 from unmoor.backends.torch.network import Network, head_is_table
@@ -37,7 +37,7 @@ class Rank:
         self.max_step_outputs = DECODE_SIZES[-1] if spec.causal else self.max_step_tokens
 
         dtype = getattr(torch, options.dtype or whole.weights["tokens.weight"].dtype.name)
-        sizing = Sizing(options, device.cache_share, "Split the model with --tensor-parallel")
+        sizing = Sizing(options, device.cache_share, "Use --tensor-parallel or --device cpu")
         sizing.check_weights(_weight_bytes(graph, options), device.free_memory() // peers.neighbours)
         self._network = Network(graph, place, dtype, options.dtype is not None, device.kernels, peers)
         self.states = torch.zeros(self.max_step_tokens, spec.hidden_size, device=place)
@@ -51,17 +51,14 @@ class Rank:
         self.packer = Packer(spec, self.block_size, spare_block, self.max_step_outputs if spec.causal else 0)
         self._buffer = torch.zeros(self.packer.capacity(self.max_step_tokens), dtype=torch.int32, device=place)
         self._recorded: dict[Shape, Callable[[], None]] = {}
-        trials = [self.packer.pack(spans, spec.head != "none") for spans in trial_steps(spec, self.block_size)]
         if device.is_checked:
-            self._check_kernels(trials)
-        if recordable:
+            self._start_checked(recordable)
+        elif recordable:
             self._record()
-            if device.is_checked:
-                self._check_replay(trials)
 
     def run(self, step: Step, fed: Tensor | None = None) -> None:
         """Queues a step, whose result goes to `logits` or `states`. Rank 0's `fed` replaces the first token ids."""
-        self._buffer[: len(step.numbers)].copy_(self._device.upload(step.numbers))
+        batch = self._upload(step)
         if fed is not None:
             self._buffer[: len(fed)].copy_(fed)
             self._peers.copy_leader(self._buffer[: len(fed)])
@@ -70,11 +67,15 @@ class Rank:
         if replay := self._recorded.get(step.shape):
             replay()
         else:
-            self._compute(Batch(self._buffer, step.shape, self.block_size))
+            self._compute(batch)
         self._peers.send(states)
 
     def close(self) -> None:
         self._recorded.clear()  # these refer to the rank, and would keep it until the next collection
+
+    def _upload(self, step: Step) -> Batch:
+        self._buffer[: len(step.numbers)].copy_(self._device.upload(step.numbers))
+        return Batch(self._buffer, step.shape, self.block_size)
 
     def _compute(self, batch: Batch) -> None:
         shape = batch.shape
@@ -89,26 +90,27 @@ class Rank:
     def _record(self) -> None:
         """The largest first, so that the others fit in the memory that it took."""
         for size in reversed(DECODE_SIZES):
-            padding = self.packer.padding(size)
-            self._buffer[: len(padding.numbers)].copy_(self._device.upload(padding.numbers))
-            batch = Batch(self._buffer, padding.shape, self.block_size)
-            self._recorded[padding.shape] = self._device.record(functools.partial(self._compute, batch))
+            batch = self._upload(self.packer.padding(size))
+            self._recorded[batch.shape] = self._device.record(functools.partial(self._compute, batch))
 
-    def _check_kernels(self, trials: list[Step]) -> None:
+    def _start_checked(self, recordable: bool) -> None:
+        trials = [
+            self.packer.pack(spans, self._spec.head != "none") for spans in trial_steps(self._spec, self.block_size)
+        ]
         self._network.kernels = CheckedKernels(self._device.kernels)
         for step in trials:
             self.run(step)
         self._network.kernels = self._device.kernels
+        if recordable:  # the last trial is a decode step, and the cache still holds what came before it
+            direct = self._result_of(trials[-1])
+            self._record()
+            compare("a recorded decode step", self._result_of(trials[-1]), direct, STEP_TOLERANCE)
 
-    def _check_replay(self, trials: list[Step]) -> None:
-        """The last trial is a decode step. The cache still holds what came before it."""
-        step, recorded, results = trials[-1], self._recorded, []
+    def _result_of(self, step: Step) -> Tensor:
         output = self.logits if self._peers.share.is_last else self.states
-        for self._recorded in ({}, recorded):
-            output.zero_()
-            self.run(step)
-            results.append(output[: step.shape.tokens].clone())
-        compare("a recorded decode step", results[1], results[0])
+        output.zero_()
+        self.run(step)
+        return output[: step.shape.tokens].clone()
 
     def _count_blocks(self, sizing: Sizing, layers: int) -> int:
         spec = self._spec

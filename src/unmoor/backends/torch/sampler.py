@@ -89,4 +89,5 @@ def _draw(device: Device, scores: Tensor, picks: Sequence[Pick]) -> Tensor:
     # A parallel sum need not rise steadily, so a token that was filtered out is excluded by name.
     sums = (weights * kept).cumsum(1) * kept
     total = sums.amax(1, keepdim=True)
-    return ((sums > random * total) | (sums == total)).to(torch.uint8).argmax(1)
+    reached: Tensor = (sums > random * total) | (sums == total)
+    return reached.to(torch.uint8).argmax(1)

@@ -74,7 +74,7 @@ def _meet(orders: "Orders", device: str) -> None:
 
     launch, store = orders.launch, None
     if orders.meeting_file:  # torch's TCP store would listen on every interface
-        store = dist.FileStore(orders.meeting_file, launch.ranks)
+        store = dist.FileStore(orders.meeting_file, launch.ranks)  # type: ignore[attr-defined]
         loopback = socket.if_indextoname(1)
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}", NCCL_IB_DISABLE="1")
     if device != "cpu":

@@ -1,4 +1,7 @@
-"""Gives each Triton kernel its tiles and its grid. These depend on shapes alone, so a launch can be recorded."""
+"""Gives each Triton kernel its tiles and its grid. These depend on shapes alone, so a launch can be recorded.
+
+Every tile fits in 99 KB of shared memory, which is all that some GPUs have.
+"""
 
 import math
 
@@ -18,7 +21,6 @@ from unmoor.model.spec import Spec
 _ELEMENTS = 1024  # that a program of a row kernel takes, unless a row is longer
 _BUSY_WARPS = 1536  # enough to fill the largest GPUs. A small step is cut into parts to come near it
 _MOST_KEY_PARTS, _MOST_DEPTH_PARTS = 32, 8
-_KEY_TILE_BYTES = 16384
 
 
 class TritonKernels(Kernels):
@@ -59,7 +61,8 @@ class TritonKernels(Kernels):
         shape, width, columns = batch.shape, spec.head_size, max(16, next_power_of_2(spec.head_size))
         out = results = q.new_empty(len(q), spec.heads * width)
         most = min(_MOST_KEY_PARTS, cdiv(spec.context_length, 128)) if shape.decoding else 1
-        parts, log_sums = min(most, cdiv(_BUSY_WARPS, 4 * shape.tiles * spec.kv_heads)), None
+        tile = _key_tile(columns, q.dtype)
+        parts, log_sums = min(most, _parts_to_fill(tile, shape.tiles * spec.kv_heads)), None
         if parts > 1:
             results = q.new_empty((len(q), spec.heads, parts, width), dtype=torch.float32)
             log_sums = results.new_empty(results.shape[:-1])
@@ -69,7 +72,7 @@ class TritonKernels(Kernels):
             min(op.window or spec.context_length, spec.context_length), float(op.scale * key_scale), float(value_scale),
             KV_HEADS=spec.kv_heads, GROUP=spec.heads // spec.kv_heads, WIDTH=width, BLOCK_SIZE=batch.block_size,
             CAUSAL=spec.causal, NATIVE_FP8=self._native_fp8, ROWS=tile_rows(spec, shape.decoding), COLUMNS=columns,
-            KEYS=max(16, min(64, _KEY_TILE_BYTES // (columns * q.element_size()))), num_warps=4, num_stages=2,
+            **tile,
         )  # fmt: skip
         if parts > 1:
             attention.merge[len(q) * spec.heads,](
@@ -89,7 +92,7 @@ class TritonKernels(Kernels):
         slabs, outputs, tokens = len(weight.codes), weight.outputs, len(x)
         tile = _product_tile(tokens, x.dtype)
         grid = cdiv(tokens, tile["TOKENS"]), cdiv(outputs, tile["OUTPUTS"])
-        parts = min(_MOST_DEPTH_PARTS, cdiv(_BUSY_WARPS, tile["num_warps"] * math.prod(grid)), cdiv(slabs, 4))
+        parts = min(_MOST_DEPTH_PARTS, _parts_to_fill(tile, math.prod(grid)), cdiv(slabs, 4))
         out = x.new_empty((tokens, outputs), dtype=dtype)
         results = out if parts == 1 else x.new_empty((parts, tokens, outputs), dtype=torch.float32)
         matmul.multiply[(*grid, parts)](
@@ -116,8 +119,17 @@ class TritonKernels(Kernels):
         return out
 
 
+def _parts_to_fill(tile: dict[str, int], programs: int) -> int:
+    return math.ceil(_BUSY_WARPS / (tile["num_warps"] * programs))
+
+
+def _key_tile(columns: int, dtype: torch.dtype) -> dict[str, int]:
+    if dtype == torch.float32:  # without tensor cores, a larger one overflows the registers
+        return {"KEYS": 16, "num_warps": 8, "num_stages": 1}
+    return {"KEYS": 64 if columns <= 128 else 32, "num_warps": 4, "num_stages": 2}
+
+
 def _product_tile(tokens: int, dtype: torch.dtype) -> dict[str, int]:
-    """Each fits the smaller GPUs' 99 KB of shared memory."""
     is_widened = dtype.itemsize > 1
     if dtype == torch.float32 or (is_widened and tokens <= 16):
         # Four warps would take Hopper's larger instruction, which is waited for each time if weights are in registers.
