@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoint.packing import edit_index, unpack
@@ -119,6 +119,7 @@ def test_a_zarr_array_reads_back_whatever_its_chunks(scratch, axes):
     st.dictionaries(st.sampled_from(["shape", "chunks", "order", "filters"]), NUMBERS, max_size=2),
     st.just("<f4") | st.text("<>|,(2)fiOSV48", max_size=5) | VALUES,
 )
+@example(changes={}, dtype=",")
 def test_any_zarr_header(changing, changes, dtype):
     with changing("nemo1-llama-zarr-tp2", "model_weights/model.output_layer.weight/.zarray") as file:
         file.write_text(json.dumps(json.loads(file.read_text()) | {"dtype": dtype} | changes))

@@ -45,6 +45,12 @@ def test_a_prompts_file_may_have_a_bom_crlf_and_blank_lines(tmp_path, capsys, na
     assert capsys.readouterr().out == TEXTS
 
 
+def test_a_json_array_is_not_taken_for_lines_of_text(tmp_path):
+    (tmp_path / "prompts.json").write_text('["a", "b"]')
+    with pytest.raises(unmoor.UnmoorError, match=r"Line 1 .* must be an object"):
+        run(["generate", PATH, "--prompts-file", str(tmp_path / "prompts.json")])
+
+
 def test_a_schema_file_shapes_the_answer(tmp_path, capsys):
     (tmp_path / "schema.json").write_text('{"enum": ["yes", "no"]}')
     run(["generate", PATH, "-p", "Well?", "--json-schema", str(tmp_path / "schema.json")])
@@ -61,7 +67,7 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(monkeypatch, capsys):
 
     tokenizer = TOKENIZER.replace(chat_template="{% for m in messages %}{{ m.role[0] }}={{ m.content }};{% endfor %}>")
     monkeypatch.setattr("unmoor.api.load", lambda *_, **__: unmoor.Model(ScriptedBackend(script), tokenizer))
-    monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n/clear\nthree\n/exit\nfour\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffone\r\n\ntwo\n/clear\nthree\n/exit\nfour\n"))
     run(["chat", "any", "--system", "S"])
     run(["generate", "any", "--chat", "-p", "five"])
     assert capsys.readouterr().out == "ok\n" * 4

@@ -140,7 +140,7 @@ def llm_generate(
 
 
 def _read_prompts(path: Path) -> list[str]:
-    if path.suffix.lower() == ".jsonl":
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return [record["prompt"] for record in read_records(path, "prompt")]
     # A stray space at the end of a prompt is invisible in an editor, yet spoils the next token.
     return [line.rstrip() for _, line in numbered_lines(path)]
@@ -168,9 +168,11 @@ def _in_order(pieces: Iterable["Output"], whole: bool) -> Iterator["Output"]:
 
 def _read_line(prompt: str) -> str:
     try:
-        return input(prompt).strip()
+        return input(prompt).removeprefix("\ufeff").strip()  # a file may be piped in
     except EOFError:
         return "/exit"
+    except UnicodeDecodeError as error:
+        raise UnmoorError(f"The input is not {error.encoding} text.") from None
 
 
 def _print_reply(pieces: Iterable["Output"], at_terminal: bool) -> str:

@@ -19,6 +19,12 @@ from unmoor.checkpoint.containers.tree import Tree
 from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor
 
+_ZARR_TYPES: dict[str, np.dtype[Any]] = {
+    "<f4": np.dtype("<f4"),
+    "<f2": np.dtype("<f2"),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+
 
 class Distributed:
     """Opening reads the index alone. No chunk is looked at before it is read."""
@@ -102,7 +108,8 @@ def _zarr_array(folder: Tree) -> Mosaic:
     for key, plain in (("compressor", None), ("filters", None), ("order", "C"), ("dimension_separator", ".")):
         if (header.get(key) or plain) != plain:
             raise CheckpointError(f"{folder.name} sets zarr's {key}, which Megatron does not, and Unmoor cannot read.")
-    dtype = np.dtype(ml_dtypes.bfloat16 if header["dtype"] == "bfloat16" else str(header["dtype"]))
+    if (dtype := _ZARR_TYPES.get(header["dtype"])) is None:
+        raise CheckpointError(f"{folder.name} is stored as {header['dtype']}; Unmoor reads {', '.join(_ZARR_TYPES)}.")
     shape, chunk = checked_sizes(header["shape"]), checked_sizes(header["chunks"])
     counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
     if not 0 < math.prod(counts) < len(folder.names()):

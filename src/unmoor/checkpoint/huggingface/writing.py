@@ -88,7 +88,7 @@ def write_folder(out: Path, contents: Contents, check_unused: Callable[[], None]
     total = sum(byte_size(tensor) for file in contents.values() if isinstance(file, Shard) for tensor in file.values())
     with staged_folder(out) as folder:
         if total > (free := shutil.disk_usage(folder).free):
-            raise CheckpointError(f"{out} needs {total / 1e9:.1f} GB, but its disk has {free / 1e9:.1f} GB free.")
+            raise CheckpointError(f"{out} needs {total / 1e6:,.1f} MB, but its disk has {free / 1e6:,.1f} MB free.")
         with byte_progress(f"Writing {out.name}", total) as count:
             for name, content in contents.items():
                 (path := folder / name).parent.mkdir(exist_ok=True)

@@ -56,7 +56,7 @@ def _merge(weights: dict[str, Tensor], lora: Lora, spec: Spec) -> None:
 
 def _parts(name: Name, tensors: Tensors, spec: Spec, fusion: Fusion) -> Iterator[tuple[str, Tensor]]:
     mosaic = tensors[name]
-    if mosaic.dtype.name not in _FLOATS or not mosaic.dtype.isnative:
+    if mosaic.dtype.name not in _FLOATS:
         raise CheckpointError(f"{mosaic.name} is stored as {mosaic.dtype}; Unmoor reads {', '.join(_FLOATS)}.")
     match name.role:
         case "qkv":
