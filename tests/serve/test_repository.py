@@ -43,7 +43,7 @@ def test_a_model_is_read_as_it_was_added(repository):
 def test_format_1_opens_and_a_later_one_asks_for_an_upgrade(repository):
     path = repository.path / "m/1/unmoor.json"
     path.parent.mkdir(parents=True)
-    path.write_text('{"format": 1, "source": "gpt2", "backend": "tensorrtllm", "options": {"threads": 2}}')
+    path.write_text('{"format": 1, "source": "gpt2", "backend": "TensorRTLLM", "options": {"threads": 2}}')
     assert repository.read("m") == [StoredModel(name="m", source="gpt2", dialect="tensorrtllm", options={"threads": 2})]
     path.write_text('{"format": 2, "origin": "gpt2"}')
     with pytest.raises(RepositoryError, match=r"format 2.*Upgrade"):
@@ -59,6 +59,7 @@ def test_format_1_opens_and_a_later_one_asks_for_an_upgrade(repository):
         ('{"format": 1, "source": "a", "dtype": "float32"}', "dtype"),
         ('{"format": 1}', "source"),
         ('{"source": "a"}', '"format": 1'),
+        ('{"format": "1", "source": "a"}', '"format": 1'),
         ("[1]", "object"),
         ("{", "JSON"),
         pytest.param("[" * 100_000, "JSON", id="nested"),

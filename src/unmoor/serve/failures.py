@@ -1,10 +1,9 @@
 """What each protocol tells a client when its request fails."""
 
 import logging
-import traceback
 from dataclasses import dataclass
 
-from unmoor.errors import EngineError, NotFoundError, OverloadedError, RequestError, UnmoorError
+from unmoor.errors import EngineError, NotFoundError, OverloadedError, RequestError, UnmoorError, for_the_log
 
 logger = logging.getLogger(__name__)
 
@@ -63,12 +62,11 @@ class Failure:
 
 
 def failure_of(error: Exception) -> Failure:
-    """An error that nobody foresaw is also logged, but without its text, which could quote a prompt."""
+    """An error that nobody foresaw is also logged, since the client does not get its traceback."""
     status, grpc_code = next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
     message = str(error)
     if not isinstance(error, UnmoorError):
-        kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-        logger.error("A request failed with %s, raised here:\n%s", kind, frames.rstrip())
-        message = f"{kind}: {message}"
+        logger.error("A request failed with %s", for_the_log(error))
+        message = f"{type(error).__name__}: {message}"
     message = message[:MAX_MESSAGE_BYTES].encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
     return Failure(status, grpc_code, message, error.field if isinstance(error, RequestError) else None)

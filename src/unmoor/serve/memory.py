@@ -1,10 +1,9 @@
-"""The memory that large requests and unloaded models take, and its way back to the system."""
+"""The memory that large requests take, and its way back to the system."""
 
 import asyncio
-import ctypes
-import platform
 from typing import Any
 
+from unmoor.backends.cpu.machine import trim_heap
 from unmoor.errors import OverloadedError
 
 SMALL_BODY_BYTES = 256 << 10  # one of these is never refused for the sake of others
@@ -35,9 +34,3 @@ class Bodies:
             self._trimming.cancel()
         loop = task.get_loop()
         self._trimming = loop.call_later(_QUIET_SECONDS, loop.run_in_executor, None, trim_heap)
-
-
-def trim_heap() -> None:
-    """glibc keeps what each thread has freed, which after a few huge requests is gigabytes."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
+from unmoor.backends.cpu.machine import trim_heap
 from unmoor.errors import NotFoundError, RequestError, UnmoorError
 from unmoor.serve.failures import ModelError, UnavailableError
-from unmoor.serve.memory import trim_heap
 from unmoor.serve.statistics import Statistics, Trace
 from unmoor.serve.tensors import Replies, TensorModel, TensorRequest, Tensors
 from unmoor.serve.threads import Arguments, in_loader_thread, off_loop

@@ -137,8 +137,8 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 def _read_description(folder: Path) -> StoredModel:
     path = folder / DESCRIPTION
     fields = _read_object(path)
-    if "format" not in fields:
-        raise RepositoryError(f'{path} does not give its format. Add "format": {FORMAT}.')
+    if type(fields.get("format")) is not int:
+        raise RepositoryError(f'{path} does not give its format as a number. Write "format": {FORMAT}.')
     if (written := fields.pop("format")) != FORMAT:
         raise RepositoryError(f"{path} has format {written}, and this release reads format {FORMAT}. Upgrade Unmoor.")
     source, dialect, options = fields.pop("source", ""), fields.pop("backend", "vllm"), fields.pop("options", {})
@@ -150,7 +150,7 @@ def _read_description(folder: Path) -> StoredModel:
         name=folder.parent.name,
         version=int(folder.name),
         source=source,
-        dialect=dialect,
+        dialect=str(dialect).lower(),
         options=_without_nulls(options),
     )
 
