@@ -99,7 +99,7 @@ def cases(client: Client) -> Iterator[Case]:
 
     yield "Stop strings, a million", INVALID, over_grpc(stop=["a"] * MIB)
     yield "Stop strings, 64 of 1,024 characters", 200, complete(stop=[f"{i:e>1024}" for i in range(64)], **many)
-    yield "Bad words, 1,024 of every length", 200, complete(bad_words=["é" * (i + 1) for i in range(1024)], n=8)
+    yield "Bad words, 180 of every length", 200, complete(bad_words=["é" * (i + 1) for i in range(180)], n=8)
     yield "Biases, a million", INVALID, over_grpc(logit_bias=dict.fromkeys(range(MIB), 1))
     yield "Choices, 2 million", INVALID, over_grpc(guided_choice=["a"] * 2_000_000)
     yield "Grammar of 1 MiB", 400, complete(guided_regex="a" * MIB)

@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -27,9 +26,14 @@ async def off_loop(size: int, function: Callable[[*Arguments], T], *arguments: *
     """Calls a function whose work grows with `size`, on another thread if that is large."""
     if size <= INLINE_SIZE:
         return function(*arguments)
-    threads, work = _for_huge if size > HUGE_SIZE else None, [partial(function, *arguments)]
+    threads, work = _for_huge if size > HUGE_SIZE else None, [(function, arguments)]
+
+    def run() -> T:
+        call, given = work.pop()
+        return call(*given)
+
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, lambda: work.pop()())
+        return await asyncio.get_running_loop().run_in_executor(threads, run)
     finally:
         work.clear()  # a cancelled call stays in the threads' queue, and would keep its request in memory
 
