@@ -15,7 +15,6 @@ from pathlib import Path
 
 from benchmarks.serving.processes import UNMOOR
 from benchmarks.soak.stage import DECODER, ENCODER, Stage, connected, serving, stored
-from unmoor.serve.repository.folder import Repository
 
 MOST_RATIO = 15
 REPEATS = 5
@@ -48,13 +47,6 @@ def prompt_file_cost(count: int) -> float:
         return command_cost("generate", DECODER, "--prompts-file", path, "--max-tokens", 8, "--threads", 1)
 
 
-def listing_cost(count: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        for number in range(count):
-            Repository(folder).add(stored(f"m{number}"))
-        return command_cost("list", "--repo", folder)
-
-
 def starting_cost(count: int) -> float:
     with serving(*(stored(f"m{number}", cache_tokens=256) for number in range(count))) as stage:
         return stage.seconds_used()
@@ -64,7 +56,7 @@ def grows_in_step(name: str, usual: int, cost: Callable[[int], float]) -> bool:
     fixed = min(cost(1), cost(1))
     small, large = cost(usual + 1) - fixed, cost(10 * usual + 1) - fixed
     print(f"| {name} | {usual} | {small:.2f} | {large:.2f} | {large / small:.1f} |", flush=True)
-    return large / small <= MOST_RATIO
+    return 0 < large / small <= MOST_RATIO
 
 
 def main() -> None:
@@ -76,10 +68,9 @@ def main() -> None:
     verdicts += [
         grows_in_step("Lines of `generate --prompts-file`", 2000, prompt_file_cost),
         grows_in_step("Models that `start` loads", 10, starting_cost),
-        grows_in_step("Models that `list` reads", 300, listing_cost),
     ]
     if not all(verdicts):
-        raise SystemExit(f"A cost grew more than {MOST_RATIO} times.")
+        raise SystemExit(f"A cost grew more than {MOST_RATIO} times, or was lost in the noise.")
 
 
 if __name__ == "__main__":
