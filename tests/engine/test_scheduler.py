@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -15,7 +16,7 @@ from unmoor.engine.cache import BlockPool, Lease
 from unmoor.engine.channel import Channel, Stream
 from unmoor.engine.jobs import Embedding, Scoring, generations
 from unmoor.engine.sampling import Rules, Sampler
-from unmoor.engine.scheduler import SHARED_STEP_TOKENS, Scheduler
+from unmoor.engine.scheduler import Scheduler
 
 ROOM = 40
 CYCLE = [65 + 3 * step % 7 for step in range(14)]
@@ -193,7 +194,7 @@ def test_a_long_prompt_gets_whole_steps_alone_and_moderate_ones_beside_a_stream(
     scheduler.step()
     add(scheduler, [[2] * 1100], Settings(), room=4096)
     scheduler.step()
-    assert backend.steps == [[1024], [76], [1, SHARED_STEP_TOKENS]]
+    assert backend.steps == [[1024], [76], [1, 512]]
 
 
 def test_a_short_prompt_passes_long_ones():
@@ -211,3 +212,16 @@ def test_a_request_does_not_wait_for_all_of_a_large_one_before_it():
     small = add(scheduler, [[2]], Settings(max_tokens=1))
     scheduler.step()
     assert list(scheduler.requests) == [large] and not small.queue.empty()
+
+
+@pytest.mark.parametrize("scarce", [{"step_outputs": 4, "block_count": 512}, {"block_count": 24}], ids=str)
+def test_a_request_does_not_wait_for_the_long_answers_of_a_large_one(scarce):
+    scheduler = Scheduler(ScriptedBackend(**scarce))
+    add(scheduler, [[token] for token in range(100)], Settings(max_tokens=30, presence_penalty=1, ignore_eos=True))
+    for _ in range(5):
+        scheduler.step()
+    small = add(scheduler, [[2] * 8], Settings(max_tokens=1))
+    for _ in range(4):
+        scheduler.step()
+    assert small.queue.get_nowait().finish_reason == "length"
+    scheduler.audit()

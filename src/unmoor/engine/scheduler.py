@@ -1,7 +1,7 @@
 """The one scheduling rule: each step spends a budget of tokens on what jobs have, but have not yet computed."""
 
 import logging
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +15,6 @@ from unmoor.errors import EngineError, UnmoorError, for_the_log
 
 logger = logging.getLogger(__name__)
 
-SHARED_STEP_TOKENS = 256  # of prompts, in a step that running streams have to wait for
 LOOKAHEAD = 8  # waiting requests to search for a short prompt that can pass a long one
 _UNWANTED = Pick(forced=0)  # costs the back end nothing
 
@@ -65,6 +64,7 @@ class Scheduler:
         self._runs_ahead = backend if isinstance(backend, RunsAhead) else None
         self._ahead: Step | None = None
         self._most_running = min(backend.max_step_tokens, backend.max_step_outputs)
+        self._shared_step_tokens = -(-backend.max_step_tokens // 2)  # of prompts, while streams wait for the step
         self._waiting: OrderedDict[Channel, deque[Job]] = OrderedDict()  # requests take turns
         self._reading: list[Job] = []
         self._streams: list[Generation] = []
@@ -148,12 +148,16 @@ class Scheduler:
         self.pool.audit(job.lease for job in placed[: self.running])
 
     def _plan(self) -> Step:
+        if self._waiting and len(self._streams) > 1:
+            self._make_way()
         step = Step(self._next_kind(), self._backend.max_step_tokens, self._backend.max_step_outputs, [], [])
         if self._streams and step.kind == "choices":
             self._plan_streams(step)
+            if not self._streams:  # all were preempted
+                step.kind = self._next_kind()
         if self._reading or self._waiting:
             if self._streams:
-                step.tokens = min(step.tokens, SHARED_STEP_TOKENS)
+                step.tokens = min(step.tokens, self._shared_step_tokens)
             if self._reading and self._backend.spec.causal:
                 self._admit_short(step)
             for job in self._reading:
@@ -174,7 +178,7 @@ class Scheduler:
     def _plan_streams(self, step: Step) -> None:
         streams, pool = self._streams, self.pool
         # Prompts fill the step, and leave no cheap rows for drafts.
-        crowd = len(streams) + (SHARED_STEP_TOKENS if self._reading or self._waiting else 0)
+        crowd = len(streams) + (self._shared_step_tokens if self._reading or self._waiting else 0)
         most_drafted = self._most_running // (self.running + bool(self._waiting)) - 1
         for job in streams:  # preemption shortens the list from its end
             length, lease = len(job.tokens), job.lease
@@ -210,13 +214,32 @@ class Scheduler:
     def _make_room(self, job: Generation) -> bool:
         """Preempts the youngest streams until the job has a block for its newest token, or is preempted itself."""
         while not self.pool.grow(job.lease, len(job.tokens)):
-            youngest = self._streams.pop()
-            self.pool.release(youngest.lease)
-            self._put_first([youngest])
-            self.totals.preemptions += 1
+            self._preempt(youngest := self._streams[-1])
             if youngest is job:
                 return False
         return True
+
+    def _make_way(self) -> None:
+        """A request with many streams gives some up, rather than keep out a request that has nothing running."""
+        running = {job.channel for job in (*self._reading, *self._streams)}
+        starved = next((channel for channel in self._waiting if channel not in running), None)
+        if starved is None:
+            return
+        pool, streams = self.pool, Counter(job.channel for job in self._streams)
+        needed = -(-len(self._waiting[starved][0].tokens) // pool.size)
+        while self.running >= self._most_running or pool.held + needed + len(self._streams) > pool.count:
+            [(largest, count)] = streams.most_common(1)
+            if count == 1:
+                break
+            streams[largest] -= 1
+            self._preempt(next(job for job in reversed(self._streams) if job.channel is largest))
+        self._waiting.move_to_end(starved, last=False)
+
+    def _preempt(self, job: Generation) -> None:
+        self._streams.remove(job)
+        self.pool.release(job.lease)
+        self._put_first([job])
+        self.totals.preemptions += 1
 
     def _put_first(self, jobs: Sequence[Job]) -> None:
         channel = jobs[0].channel

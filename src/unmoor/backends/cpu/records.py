@@ -15,7 +15,6 @@ else:
 Floats = Annotated[Pointer, "f32"]
 Ints = Annotated[Pointer, "i32"]
 Longs = Annotated[Pointer, "i64"]
-Bytes = Annotated[Pointer, "i8"]
 Weights = Annotated[Pointer, "weights"]  # these two take their element from the kernel's format
 Inputs = Annotated[Pointer, "inputs"]
 
