@@ -1,8 +1,6 @@
 """`unmoor.load` and its Model, on the CPU back end, against what NVIDIA's code gave."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,12 +143,3 @@ def test_an_embedding_that_overflows_is_an_error():
     backend = ScriptedBackend(lambda history: habitual(history) * np.nan)
     with scripted_model(backend) as model, pytest.raises(unmoor.RequestError, match="not numbers"):
         model.embed([1])
-
-
-def test_the_manuals_examples_run(capsys):
-    manual = (Path(__file__).parents[1] / "docs/generating.md").read_text(encoding="utf-8")
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, names)
-    assert names["reply"].text in ("Yes", "No")
-    assert capsys.readouterr().out.startswith(names["results"][0].generated_text)

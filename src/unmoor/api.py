@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from unmoor.backends.devices import place
 from unmoor.backends.opening import open_backend
 from unmoor.backends.protocol import Backend, BackendOptions
 from unmoor.checkpoint.record import Checkpoint, Pooling
+from unmoor.choices import DType, KvCache, Quantize
 from unmoor.engine.channel import Channel, Reader, Stream
 from unmoor.engine.core import Engine
 from unmoor.engine.jobs import Embedding, Job, Scoring, generations
@@ -46,8 +47,8 @@ def load(
     source: Source,
     tokenizer: Source | None = None,
     adapter: Source | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
-    quantize: Literal["int8", "int4"] | None = None,
+    dtype: DType | None = None,
+    quantize: Quantize | None = None,
     device: str = "auto",
     tensor_parallel: int = 1,
     *,
@@ -56,7 +57,7 @@ def load(
     heads: int | None = None,
     chat_template: str | None = None,
     cache_tokens: int | None = None,
-    kv_cache: Literal["fp8", "float"] | None = None,
+    kv_cache: KvCache | None = None,
     max_context: int | None = None,
     memory_share: float = 1.0,
     speculate: bool = True,
@@ -65,9 +66,9 @@ def load(
     from unmoor.checkpoint import open_checkpoint
 
     placement = place(device, tensor_parallel, pipeline_parallel)
-    _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
-    _check_choice("quantize", quantize, ("int8", "int4"))
-    _check_choice("kv_cache", kv_cache, ("fp8", "float"))
+    _check_choice("dtype", dtype, get_args(DType))
+    _check_choice("quantize", quantize, get_args(Quantize))
+    _check_choice("kv_cache", kv_cache, get_args(KvCache))
     for name, count in {"threads": threads, "heads": heads, "cache_tokens": cache_tokens}.items():
         if count is not None:
             whole_number(name, count, 1)

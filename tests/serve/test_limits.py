@@ -29,8 +29,9 @@ from unmoor.serve.dialects import dialect_signature, tensor_model
 from unmoor.serve.http import event_stream, plain_error
 from unmoor.serve.kserve import grpc_service
 from unmoor.serve.kserve.bodies import read_generation
-from unmoor.serve.registry import FixedRepository, Served
+from unmoor.serve.registry import FixedRepository
 from unmoor.serve.sampling import SamplingFields
+from unmoor.serve.served import Served
 from unmoor.serve.server import Server, ServerOptions
 from unmoor.serve.tensors import strings
 from unmoor.serve.threads import HUGE_SIZE, off_loop
@@ -297,7 +298,7 @@ def test_a_stream_that_always_has_more_lets_others_run():
         ),
         ("unmoor.serve.dialects.tensorrtllm.encode_prompts", "tensorrtllm", {"text_input": LARGE, "max_tokens": 1}),
         ("unmoor.serve.dialects.nemo.check_characters", "nemo", {"prompts": LARGE}),
-        ("unmoor.serve.dialects.nemo.token_text", "nemo", {"prompts": "a", "n_top_logprobs": 20}),
+        ("unmoor.text.tokenizer.Tokenizer.token_text", "nemo", {"prompts": "a", "n_top_logprobs": 20}),
     ],
 )
 def test_the_slow_parts_of_a_large_request_are_kept_off_the_event_loop(ports, monkeypatch, slow_part, path, body):

@@ -79,10 +79,6 @@ def place(device: str = "auto", tensor_parallel: int = 1, pipeline_parallel: int
     return Placement(device, tensor_parallel, pipeline_parallel)
 
 
-def resolve_device(device: str) -> str:
-    return place(device).device
-
-
 def has_gpu() -> bool:
     """Whether `auto` means a GPU."""
     if not _has_driver():

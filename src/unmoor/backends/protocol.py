@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unmoor.choices import DType, KvCache, Quantize
 from unmoor.errors import EngineError
 from unmoor.model.spec import Spec
 
@@ -16,14 +17,14 @@ IDLE_TOKENS = 8192  # of unused prefixes, in host memory that the user has not s
 
 @dataclass(frozen=True)
 class BackendOptions:
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # None keeps the stored weights
-    quantize: Literal["int8", "int4"] | None = None
+    dtype: DType | None = None  # None keeps the stored weights
+    quantize: Quantize | None = None
     threads: int | None = None  # None uses the cores that this process may use
     cache_tokens: int | None = None  # room in the KV cache; None sizes it from free memory
     memory_share: float = 1.0  # of that default room, where several models share a machine
-    kv_cache: Literal["fp8", "float"] | None = None  # None follows the weights, or the checkpoint's cache scales
+    kv_cache: KvCache | None = None  # None follows the weights, or the checkpoint's cache scales
 
-    def element_for(self, layer: str) -> Literal["int8", "int4"] | None:
+    def element_for(self, layer: str) -> Quantize | None:
         """What `quantize` makes of a layer. Routers are left, and the head keeps 8 bits: errors there cost the most."""
         if self.quantize is None or layer.endswith("router"):
             return None

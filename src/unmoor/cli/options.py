@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
 
 import unmoor
+from unmoor.choices import DType, KvCache, Quantize
 from unmoor.text_files import read_text
 
 if TYPE_CHECKING:
@@ -35,10 +36,8 @@ class Loading:
 
     tokenizer: TokenizerOption = None
     adapter: AdapterOption = None
-    dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None, _model_flag("Convert the weights to this type.")
-    ] = None
-    quantize: Annotated[Literal["int8", "int4"] | None, _model_flag("Round the weights as they are loaded.")] = None
+    dtype: Annotated[DType | None, _model_flag("Convert the weights to this type.")] = None
+    quantize: Annotated[Quantize | None, _model_flag("Round the weights as they are loaded.")] = None
     device: Annotated[str, _model_flag("auto, cpu, cuda, cuda:N or torch:cpu.")] = "auto"
     tensor_parallel: Annotated[int, _model_flag("Devices to split each layer over.", min=1)] = 1
     pipeline_parallel: Annotated[int, _model_flag("Stages to split the layers into.", min=1)] = 1
@@ -50,7 +49,7 @@ class Loading:
     cache_tokens: Annotated[
         int | None, _model_flag("Room in the KV cache; by default, sized from free memory.", min=1)
     ] = None
-    kv_cache: Annotated[Literal["fp8", "float"] | None, _model_flag("How keys and values are cached.")] = None
+    kv_cache: Annotated[KvCache | None, _model_flag("How keys and values are cached.")] = None
     max_context: Annotated[int | None, _model_flag("A context length below the model's own.", min=1)] = None
     speculate: Annotated[
         bool, _model_flag("Draft tokens from the prompt; output is unchanged.", "--speculation/--no-speculation")

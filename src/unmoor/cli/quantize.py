@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from unmoor.checkpoint.quantized.export import DType, Format
+from unmoor.checkpoint.quantized.export import Format
+from unmoor.choices import DType
 from unmoor.cli.checkpoints import AsJson
 from unmoor.cli.options import AdapterOption, HeadsOption, Loading, Source, TokenizerOption, flattened
 

@@ -3,10 +3,11 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from unmoor.choices import DialectName
 from unmoor.cli.options import Loading, Source, flattened
 from unmoor.errors import UnmoorError
 
@@ -27,9 +28,7 @@ ApiKey = Annotated[
 ]
 TlsCert = Annotated[Path | None, _server_flag("A PEM certificate chain, for TLS on HTTP and gRPC.", metavar="FILE")]
 TlsKey = Annotated[Path | None, _server_flag("The certificate's PEM private key.", metavar="FILE")]
-Backend = Annotated[
-    Literal["vllm", "tensorrtllm", "nemo"], typer.Option(help="Whose tensor names Triton clients will use.")
-]
+Backend = Annotated[DialectName, typer.Option(help="Whose tensor names Triton clients will use.")]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from unmoor.choices import DialectName
 from unmoor.cli.options import flattened
 from unmoor.cli.triton_client import Location
 from unmoor.cli.triton_repository import ModelName, RepositoryPath
@@ -49,7 +50,7 @@ def profile(
         Literal["online", "offline"], typer.Option(help="online streams the answers, and offline waits for them whole.")
     ] = "online",
     backend: Annotated[
-        Literal["vllm", "tensorrtllm", "nemo"] | None,
+        DialectName | None,
         typer.Option(help="The tensors that the model must have.", show_default="read from its config"),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="With -i openai, use the chat route.")] = False,
@@ -77,7 +78,7 @@ def profile(
     online, address = profile_mode == "online", location.address(protocol)
     if report and not report.parent.is_dir():
         raise RequestError(f"There is no folder {report.parent} to write the report in.")
-    if backend if protocol == "openai" else chat:
+    if (chat and protocol != "openai") or (backend and protocol == "openai"):
         raise RequestError("--chat goes with -i openai, and --backend with -i grpc or -i http.")
     if protocol == "openai":
         target: OpenAiTarget | TritonTarget = OpenAiTarget(address, model, online, chat)

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from unmoor.checkpoint.catalog import CATALOG
+from unmoor.choices import DialectName
 from unmoor.cli.options import Loading, flattened
 from unmoor.errors import RepositoryError, UnmoorError
 from unmoor.serve.repository.folder import Repository
@@ -35,9 +36,7 @@ def import_(
             "--source", "-s", help="A path, hf:ID, ngc:ID or a catalog name.", show_default="the model's name"
         ),
     ] = None,
-    backend: Annotated[
-        Literal["vllm", "tensorrtllm", "nemo"], typer.Option(help="Whose input and output tensors the model has.")
-    ] = "vllm",
+    backend: Annotated[DialectName, typer.Option(help="Whose input and output tensors the model has.")] = "vllm",
     runtime: Annotated[
         Literal["unmoor", "triton"], typer.Option(help="With triton, a stock tritonserver can load the model too.")
     ] = "unmoor",

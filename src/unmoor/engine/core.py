@@ -104,10 +104,11 @@ class Engine:
                 return False
             if isinstance(message, EngineError):
                 raise message
-            if message[1]:
-                scheduler.add(*message)
+            channel, jobs = message
+            if jobs:
+                scheduler.add(channel, jobs)
             else:
-                scheduler.end(message[0])
+                scheduler.end(channel)
         return True
 
     def _shut_down(self, refusal: str) -> None:

@@ -75,7 +75,13 @@ class Embedding(Job):
             return
         if self._chunks:
             rows = np.concatenate([*self._chunks, rows])
-        pooled = rows.mean(0) if self._mode == "mean" else rows.max(0) if self._mode == "max" else rows[0].copy()
+        match self._mode:
+            case "mean":
+                pooled = rows.mean(0)
+            case "max":
+                pooled = rows.max(0)
+            case _:  # for "last", only that token was given a row
+                pooled = rows[0].copy()
         self.done = True
         self.channel.queue.put((self.index, pooled))
 

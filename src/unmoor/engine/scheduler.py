@@ -130,8 +130,10 @@ class Scheduler:
             self.news.deliver_if_due()  # last of all, so that readers work while the back end runs without the GIL
             if self._runs_ahead and not unmasked and (going_on := self._plan_ahead(step)):
                 rows = self._run_ahead(self._runs_ahead, picks, going_on)
+            elif step.kind == "logits":
+                rows = logits.numpy()
             else:
-                rows = logits.numpy() if step.kind == "logits" else logits.choose(picks) if picks else []
+                rows = logits.choose(picks) if picks else []
             if unmasked:
                 self._choose_again(logits, rows, unmasked)
         self._last_kind = step.kind

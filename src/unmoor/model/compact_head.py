@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from unmoor.model.graph import Graph
 from unmoor.model.quantization import Quantized, Scheme
-from unmoor.model.weights import QuantizedTensor, Tensor
+from unmoor.model.weights import QuantizedTensor, Tensor, is_quantized
 
 _GROUP = 64
 _STRIP_ROWS = 128  # few enough to stay in the cache
@@ -33,8 +33,7 @@ def rounded_head(head: Tensor) -> Tensor:
 def with_compact_head(graph: Graph) -> Graph:
     """Gives a quantized model's head as bytes, if that changes none of its weights."""
     head = graph.weights.get("head.weight")
-    is_quantized = any(isinstance(tensor, QuantizedTensor) for tensor in graph.weights.values())
-    if head is None or isinstance(head, QuantizedTensor) or not is_quantized or head.shape[1] % _GROUP:
+    if head is None or isinstance(head, QuantizedTensor) or not is_quantized(graph.weights) or head.shape[1] % _GROUP:
         return graph
     stored = Quantized(np.empty(head.shape, np.int8), np.empty((head.shape[0], head.shape[1] // _GROUP), np.float32))
     for rows, units, scales in _strips(head):

@@ -50,6 +50,10 @@ class QuantizedTensor(Tensor):
 Weights = Mapping[str, Tensor]
 
 
+def is_quantized(weights: Weights) -> bool:
+    return any(isinstance(tensor, QuantizedTensor) for tensor in weights.values())
+
+
 def verified(name: str, tensor: Tensor) -> Tensor:
     """The same tensor, with its data checked as it is read. A matrix's values are left to whoever converts them."""
 

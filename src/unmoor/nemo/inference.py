@@ -83,9 +83,7 @@ def complete(
     arrival_time, tokenizer = time.time(), model.tokenizer
     prompt_ids = [tokenizer.encode(prompt) for prompt in prompts]
     if add_bos:
-        if (bos := tokenizer.bos_id) is None:
-            raise RequestError("add_BOS is set, but this tokenizer has no BOS token.", "add_BOS")
-        prompt_ids = [ids if ids[:1] == [bos] else [bos, *ids] for ids in prompt_ids]
+        prompt_ids = [tokenizer.with_bos(ids, "add_BOS") for ids in prompt_ids]
     outputs = model.generate(prompt_ids, seed=seed, **params.settings())
     return [_request(model, prompts[output.index], params, output, arrival_time) for output in outputs]
 
@@ -93,9 +91,7 @@ def complete(
 def _request(model: "Model", prompt: str, params: SamplingParams, output: "Output", arrived: float) -> InferenceRequest:
     import numpy as np
 
-    def segment(token: int) -> str:
-        return model.tokenizer.token_bytes(token).decode(errors="replace")
-
+    segment = model.tokenizer.token_text
     length = len(output.token_ids) - (output.finish_reason == "stop")  # Megatron leaves the end token out
     tokens, scores = output.token_ids[:length], (output.logprobs or [])[:length]
     request = InferenceRequest(

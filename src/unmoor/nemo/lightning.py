@@ -4,11 +4,10 @@ The devices, the tensor and pipeline parallel sizes and the precision are honour
 kinds of parallelism, change no result, and are taken and left unused.
 """
 
-from typing import Any, Literal
+from typing import Any
 
+from unmoor.choices import DType
 from unmoor.errors import UnmoorError
-
-DType = Literal["float32", "bfloat16", "float16"]
 
 _DTYPES: dict[str, DType] = {
     **dict.fromkeys(("float32", "fp32", "32", "32-true"), "float32"),

@@ -8,11 +8,12 @@ from urllib.parse import urlsplit
 
 from unmoor.api import Source
 from unmoor.checkpoint import open_checkpoint
-from unmoor.checkpoint.quantized.export import DType, Export, Format
+from unmoor.checkpoint.quantized.export import Export, Format
 from unmoor.checkpoint.quantized.writing import check_export, check_output, write_quantized
+from unmoor.choices import DType
 from unmoor.engine.request import whole_number
 from unmoor.errors import UnmoorError
-from unmoor.model.weights import QuantizedTensor
+from unmoor.model.weights import is_quantized
 from unmoor.quantize.documents import read_documents
 from unmoor.quantize.evaluation import Report, require_decoder
 from unmoor.quantize.settings import Recipe
@@ -51,7 +52,7 @@ def quantize(
         check_export(checkpoint, out, export, algorithm=None)
         write_quantized(checkpoint, out, export, {**origin, "algorithm": None, **checkpoint.provenance})
         return None
-    if any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.weights.values()):
+    if is_quantized(checkpoint.weights):
         raise UnmoorError(f"{source} is quantized already. Start from the checkpoint that it was made from.")
 
     from unmoor.quantize.run import Run

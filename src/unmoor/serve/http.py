@@ -119,7 +119,8 @@ async def _read_body(headers: dict[bytes, bytes], receive: Receive, bodies: Bodi
             raise asyncio.CancelledError
         chunks.append(message["body"])
         more = message.get("more_body", False)
-        if (size := size + len(chunks[-1])) > MAX_BODY_BYTES:
+        size += len(chunks[-1])
+        if size > MAX_BODY_BYTES:
             raise TooLargeError(_TOO_LARGE)
         bodies.hold(size)
     return b"".join(chunks)
@@ -170,7 +171,8 @@ class _EventStream(Response):
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
             async for body in self._rest:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-                if not (sent := sent + 1) % EVENTS_PER_TURN:
+                sent += 1
+                if sent % EVENTS_PER_TURN == 0:
                     await asyncio.sleep(0)
         except Exception as error:
             last = event(self._error_body(failure_of(error)))

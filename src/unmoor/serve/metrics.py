@@ -9,7 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from unmoor.serve.http import Route
-from unmoor.serve.registry import Registry, Served
+from unmoor.serve.registry import Registry
+from unmoor.serve.served import Served
 from unmoor.serve.statistics import BUCKET_SECONDS, FAILURE_REASONS, Histogram
 
 Family = tuple[str, str, str]  # name, type, help

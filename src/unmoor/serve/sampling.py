@@ -154,7 +154,7 @@ def ranked_scores(score: TokenScore, tokenizer: Tokenizer, count: int | None = N
     """A token's score and those of the `count` likeliest, by token id, as vLLM writes them."""
     ranks = {token_id: rank for rank, (token_id, _) in enumerate(score.top, 1)}
     return {
-        str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": token_text(token, tokenizer)}
+        str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": tokenizer.token_text(token)}
         for token, logprob in [(score.token_id, score.logprob), *score.top[:count]]
     }
 
@@ -164,7 +164,3 @@ def score_count(output: Output) -> int:
     return sum(
         len(scores) * (1 + len(scores[-1].top)) for scores in (output.logprobs, output.prompt_logprobs) if scores
     )
-
-
-def token_text(token_id: int, tokenizer: Tokenizer) -> str:
-    return tokenizer.token_bytes(token_id).decode(errors="replace")

@@ -6,13 +6,14 @@ import ipaddress
 import logging
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+
+import uvloop
 
 from unmoor.errors import ServerError
 from unmoor.serve import metrics, openai, web
@@ -23,11 +24,6 @@ from unmoor.serve.kserve.http_routes import KServeHttp
 from unmoor.serve.listeners import GrpcListener, HttpListener, Listener, Tls, address, bind, check_tls
 from unmoor.serve.memory import Bodies
 from unmoor.serve.registry import DRAIN_SECONDS, Registry, Repository
-
-if sys.platform == "win32":
-    from asyncio import new_event_loop
-else:
-    from uvloop import new_event_loop
 
 logger = logging.getLogger(__name__)
 
@@ -139,7 +135,7 @@ class Server:
 
     def _main(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
                 runner.run(self._serve())
         except Exception as error:
             if self._started.done():

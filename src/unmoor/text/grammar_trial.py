@@ -5,6 +5,7 @@ gigabytes. Neither can be caught or stopped within the process. This file is als
 """
 
 import marshal
+import resource
 import subprocess
 import sys
 import threading
@@ -59,14 +60,10 @@ class _Sparse:
 def _try(source: str, outline: Outline) -> None:
     from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-    stack = _LEAST_STACK_BYTES
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
-        if (limit := resource.getrlimit(resource.RLIMIT_STACK)[0]) != resource.RLIM_INFINITY:
-            stack = limit
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    stack = _LEAST_STACK_BYTES if limit == resource.RLIM_INFINITY else limit
     vocabulary = LLTokenizer(TokenizerWrapper(_Sparse(outline)))
     threading.stack_size(stack >> 21 << 20)  # whole megabytes, up to half of what the parent's threads have
     threading.Thread(target=lambda: LLMatcher(vocabulary, source, log_level=0).compute_bitmask()).start()

@@ -56,6 +56,16 @@ class Tokenizer(ABC):
             spelling = self._spellings[token_id] = self._spell(int(token_id))
         return spelling
 
+    def token_text(self, token_id: int) -> str:
+        """The same, to show to people."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def with_bos(self, token_ids: list[int], field: str) -> list[int]:
+        """The ids, starting with one BOS token. `field` is the setting that asks for it."""
+        if self.bos_id is None:
+            raise RequestError(f"{field} is set, but this tokenizer has no BOS token.", field)
+        return token_ids if token_ids[:1] == [self.bos_id] else [self.bos_id, *token_ids]
+
     def replace(
         self,
         *,

@@ -49,7 +49,8 @@ class Sampler:
             allowed = 0 if pick.allowed is None else _address(pick.allowed, np.int32, -(-vocabulary // 32))
             settings = pick.temperature, min(pick.top_k, vocabulary), pick.top_p, pick.min_p, pick.random
             _PICK.pack_into(slots, row * _PICK.size, *settings, logprobs, forced, allowed, *self._adjustment(pick))
-        program, self.step_is_due = self.program if self.step_is_due else self._sample, False
+        program = self.program if self.step_is_due else self._sample
+        self.step_is_due = False
         self._pool.run(program)
         chosen = self._ids[: len(picks), 0].tolist()
         return [

@@ -20,7 +20,9 @@ def stored_format(tensors: Sequence[Tensor]) -> Format | None:
         return None
     if scheme.element == "fp8":
         return None if scheme.group else FLOAT8
-    return None if (scheme.group or 0) % GROUP else SCALED_INT4 if scheme.element == "int4" else SCALED_INT8
+    if (scheme.group or 0) % GROUP:
+        return None
+    return SCALED_INT4 if scheme.element == "int4" else SCALED_INT8
 
 
 def lay_out(
@@ -37,10 +39,8 @@ def lay_out(
         np.concatenate(arrays, out=joined[:-1, : arrays[0].shape[1]])
         return joined[order].reshape(-1, target.panel, width)
 
-    codes, scales = (
-        gather([part.codes.view(np.uint8) for part in parts], depth),
-        gather([p.scales for p in parts], groups),
-    )
+    codes = gather([part.codes.view(np.uint8) for part in parts], depth)
+    scales = gather([part.scales for part in parts], groups)
     if form == FLOAT8:
         return codes.swapaxes(1, 2).reshape(len(codes), -1), scales.ravel() * FLOAT8_GAIN, 0
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from unmoor.checkpoint.containers.plain_json import load_json
 from unmoor.checkpoint.containers.region import Region
 from unmoor.checkpoint.containers.tree import Tree
 from unmoor.errors import CheckpointError
@@ -24,21 +25,6 @@ ACTIVATIONS: dict[Activation, tuple[str, ...]] = {
 }
 
 
-def read_json(path: Path, kind: type[T]) -> T:
-    return parse_json(Region.of(path), kind)
-
-
-def parse_json(region: Region, kind: type[T]) -> T:
-    path = region.name
-    try:
-        value = json.loads(region.bytes())
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from error
-    if not isinstance(value, kind):
-        raise CheckpointError(f"{path} holds a {type(value).__name__} where a {kind.__name__} belongs.")
-    return value
-
-
 @dataclass(frozen=True)
 class Config:
     """Settings whose types are checked as they are read."""
@@ -48,7 +34,7 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> "Config":
-        return cls(read_json(path, dict), path.name)
+        return cls(load_json(Region.of(path), dict), path.name)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = default if self.values.get(key) is None else self.values[key]
@@ -88,7 +74,7 @@ class Config:
 def read_generation_config(tree: Tree, config: Config) -> dict[str, Any]:
     ids = {key: config.values.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     name = "generation_config.json"
-    values = ids | (parse_json(tree.file(name), dict) if name in tree else {})
+    values = ids | (load_json(tree.file(name), dict) if name in tree else {})
     ends = values["eos_token_id"]
     if ends is not None and not all(type(end) is int for end in (ends if isinstance(ends, list) else [ends])):
         raise CheckpointError(f"{tree.name} gives eos_token_id as {ends!r}; it must be a token id or a list of them.")

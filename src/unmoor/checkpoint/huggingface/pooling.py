@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from unmoor.checkpoint.huggingface.config import Config, read_json
+from unmoor.checkpoint.containers.plain_json import load_json
+from unmoor.checkpoint.containers.region import Region
+from unmoor.checkpoint.huggingface.config import Config
 from unmoor.checkpoint.record import Pooling
 from unmoor.errors import CheckpointError
 
@@ -27,7 +29,7 @@ def read_pooling(folder: Path) -> Pooling | None:
 
 
 def _read_modules(folder: Path) -> Pooling:
-    listed = read_json(folder / "modules.json", list)
+    listed = load_json(Region.of(folder / "modules.json"), list)
     modules = [Config(module if isinstance(module, dict) else {}, "modules.json") for module in listed]
     kinds = [module.get("type", str).rpartition(".")[2] for module in modules]
     if kinds not in (_MODULES[:2], _MODULES):

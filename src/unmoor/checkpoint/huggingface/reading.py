@@ -19,8 +19,8 @@ from unmoor.checkpoint.huggingface.pooling import read_pooling
 from unmoor.checkpoint.quantized.modelopt import without_idle_smoothing
 from unmoor.checkpoint.quantized.provenance import read_provenance
 from unmoor.checkpoint.quantized.reading import ADAPTER_REFUSAL, decode_folder, layout_of
-from unmoor.checkpoint.quantized.stored import FLOATS
 from unmoor.checkpoint.record import Checkpoint
+from unmoor.choices import FLOAT_TYPES
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Spec
 from unmoor.model.weights import QuantizedTensor, Tensor
@@ -71,10 +71,10 @@ def open_huggingface(folder: Path, adapter: Path | None, exact_merge: bool) -> C
             f"{folder} holds {unused[0]}, which is no part of the {family.model_type} model in its config.json.{hint}"
         )
 
-    has_one = has_tokenizer(path.name for path in folder.iterdir())
+    holds_tokenizer = has_tokenizer(path.name for path in folder.iterdir())
 
     def tokenizer() -> Tokenizer:
-        if not has_one:
+        if not holds_tokenizer:
             raise CheckpointError(f"{folder} holds no tokenizer. Supply one with --tokenizer.")
         return load_tokenizer(folder)
 
@@ -83,7 +83,7 @@ def open_huggingface(folder: Path, adapter: Path | None, exact_merge: bool) -> C
         spec=spec,
         weights=weights,
         load_tokenizer=tokenizer,
-        tokenizer_description="Hugging Face" if has_one else None,
+        tokenizer_description="Hugging Face" if holds_tokenizer else None,
         generation_config=read_generation_config(tree, config),
         provenance=read_provenance(tree),
         pooling=read_pooling(folder),
@@ -133,8 +133,8 @@ def _take_weights(
             raise CheckpointError(f"The weights lack {name}, which the model in config.json needs.")
         if tensor.shape != slot.shape:
             raise CheckpointError(f"Tensor {name} has shape {tensor.shape}, but config.json implies {slot.shape}.")
-        if tensor.dtype.name not in FLOATS:
-            raise CheckpointError(f"Tensor {name} is {tensor.dtype.name}; Unmoor reads {', '.join(FLOATS)}.")
+        if tensor.dtype.name not in FLOAT_TYPES:
+            raise CheckpointError(f"Tensor {name} is {tensor.dtype.name}; Unmoor reads {', '.join(FLOAT_TYPES)}.")
         if isinstance(tensor, QuantizedTensor) and (slot.transposed or role_of(min(slot.parts)) in TABLES):
             raise CheckpointError(f"Tensor {name} is quantized, but Unmoor reads only linear layers so.")
         weights.update(slot.split(tensor))

@@ -20,7 +20,7 @@ from unmoor.checkpoint.quantized.reading import expanded
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.checkpoint.staging import staged_folder
 from unmoor.errors import CheckpointError
-from unmoor.model.weights import QuantizedTensor, Tensor, Weights
+from unmoor.model.weights import Tensor, Weights, is_quantized
 from unmoor.text.export import huggingface_files
 from unmoor.text.tokenizer import Tokenizer
 
@@ -43,10 +43,7 @@ def convert(checkpoint: Checkpoint, out: Path, overwrite: bool = False, shard_by
     contents, token_ids = text_files(plain)
     tokenizer_json = contents["tokenizer.json"]
     match = find_match(plain.spec, plain.weights, token_ids, tokenizer_json)
-    if (
-        any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.weights.values())
-        or plain.spec != checkpoint.spec
-    ):
+    if is_quantized(checkpoint.weights) or plain.spec != checkpoint.spec:
         match.changes.insert(0, "quantization undone")
     contents |= model_files(match, stored_tensors(match, plain.extra_weights), {}, tokenizer_json, shard_bytes)
     write_folder(out, contents, lambda: check_destination(out, overwrite))

@@ -31,9 +31,8 @@ def gather_distributed(store: Distributed) -> Tensors:
         stacked = [axis for axis in ("layer", "expert") if getattr(name, axis) == STACKED]
         if not 1 <= len(mosaic.shape) - len(stacked) <= 2:
             raise damaged(mosaic.name, f"its shape is {mosaic.shape}")
-        if (
-            pieces := pieces + sum(math.prod(tile.tensor.shape[: len(stacked)]) for tile in mosaic.tiles)
-        ) > _MAX_PIECES:
+        pieces += sum(math.prod(tile.tensor.shape[: len(stacked)]) for tile in mosaic.tiles)
+        if pieces > _MAX_PIECES:
             raise CheckpointError(
                 f"With {mosaic.name}, the weights are in over {_MAX_PIECES:,} pieces, which is the limit."
             )

@@ -6,11 +6,11 @@ from typing import Any
 
 from unmoor.checkpoint.containers.distributed import Distributed
 from unmoor.checkpoint.containers.inert_pickle import Inert
+from unmoor.checkpoint.containers.plain_json import load_json
 from unmoor.checkpoint.containers.plain_yaml import load_yaml
 from unmoor.checkpoint.containers.region import Region
 from unmoor.checkpoint.containers.torch_pickle import load_torch
 from unmoor.checkpoint.containers.tree import Tree
-from unmoor.checkpoint.huggingface.config import parse_json
 from unmoor.checkpoint.megatron import dialects, vocabulary
 from unmoor.checkpoint.megatron.gather import RANK_FOLDER, Ranks, Tensors, gather_distributed, model_chunks
 from unmoor.checkpoint.megatron.locate import RANK_FILE, Place
@@ -105,7 +105,7 @@ def _nemo2(tree: Tree) -> Saved:
     options.refuse_unsupported()
     adapter = None
     if "adapter_metadata.json" in weights:
-        base = Options(parse_json(weights.file("adapter_metadata.json"), dict)).text("model_ckpt_path")
+        base = Options(load_json(weights.file("adapter_metadata.json"), dict)).text("model_ckpt_path")
         adapter = Adapter(model.section("model_transform"), base)
     generation = "artifacts/generation_config.json"
     return _distributed(
@@ -114,7 +114,7 @@ def _nemo2(tree: Tree) -> Saved:
         options,
         vocabulary.from_nemo2(model.section("tokenizer"), context),
         adapter=adapter,
-        generation_config=parse_json(context.file(generation), dict) if generation in context else {},
+        generation_config=load_json(context.file(generation), dict) if generation in context else {},
     )
 
 

@@ -8,11 +8,10 @@ from unmoor.checkpoint.lora import merge_lora
 from unmoor.checkpoint.megatron.gather import Tensors
 from unmoor.checkpoint.megatron.names import Name
 from unmoor.checkpoint.megatron.options import Options
+from unmoor.choices import FLOAT_TYPES
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Spec
 from unmoor.model.weights import Tensor
-
-_FLOATS = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,8 @@ def _merge(weights: dict[str, Tensor], lora: Lora, spec: Spec) -> None:
 
 def _parts(name: Name, tensors: Tensors, spec: Spec, fusion: Fusion) -> Iterator[tuple[str, Tensor]]:
     mosaic = tensors[name]
-    if mosaic.dtype.name not in _FLOATS:
-        raise CheckpointError(f"{mosaic.name} is stored as {mosaic.dtype}; Unmoor reads {', '.join(_FLOATS)}.")
+    if mosaic.dtype.name not in FLOAT_TYPES:
+        raise CheckpointError(f"{mosaic.name} is stored as {mosaic.dtype}; Unmoor reads {', '.join(FLOAT_TYPES)}.")
     match name.role:
         case "qkv":
             _expect_rows(mosaic, (spec.heads + 2 * spec.kv_heads) * spec.head_size)

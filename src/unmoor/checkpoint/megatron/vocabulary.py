@@ -183,16 +183,24 @@ def _load(recipe: Recipe, fetch: bool) -> Tokenizer:
         )
     if recipe.library not in ("huggingface", "megatron", ""):
         raise unsupported("its tokenizer", recipe.library)
-    if recipe.library == "huggingface":
-        for folder in recipe.folders:
-            for inner in [*map(folder.under, _local_names(recipe.name)), folder]:
-                if loading.has_tokenizer(names := inner.names()):
-                    wanted = [name for name in names if name in loading.HUGGINGFACE_FILES]
-                    return loading.huggingface_tokenizer({name: inner.file(name).bytes() for name in wanted})
+    if recipe.library == "huggingface" and (files := _huggingface_files(recipe)) is not None:
+        return loading.huggingface_tokenizer(files)
     if recipe.vocab and recipe.merges:
         return loading.gpt2_tokenizer(read(recipe.vocab), read(recipe.merges))
     if recipe.vocab:
         return loading.wordpiece_tokenizer(read(recipe.vocab), "LowerCase" in recipe.name or "uncased" in recipe.name)
+    return _from_hub(recipe, fetch)
+
+
+def _huggingface_files(recipe: Recipe) -> dict[str, bytes] | None:
+    for folder in recipe.folders:
+        for inner in [*map(folder.under, _local_names(recipe.name)), folder]:
+            if loading.has_tokenizer(names := inner.names()):
+                return {name: inner.file(name).bytes() for name in names if name in loading.HUGGINGFACE_FILES}
+    return None
+
+
+def _from_hub(recipe: Recipe, fetch: bool) -> Tokenizer:
     named = f", only its name, {brief(recipe.name)}" if recipe.name else ""
     missing = f"The checkpoint holds no tokenizer{named}."
     if not (fetch and recipe.library == "huggingface" and _HUB_NAME.fullmatch(recipe.name)):

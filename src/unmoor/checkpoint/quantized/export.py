@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from unmoor.choices import FLOAT_TYPES, DType
 from unmoor.errors import UnmoorError
 from unmoor.suggestions import unknown_name
 
 Format = Literal["compressed-tensors", "modelopt", "trtllm"]
-DType = Literal["bfloat16", "float16", "float32"]
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Export:
     def __post_init__(self) -> None:
         if self.format not in get_args(Format):
             raise UnmoorError(unknown_name("format", str(self.format), get_args(Format)))
-        if self.dtype not in (None, *get_args(DType)):
-            raise UnmoorError(unknown_name("dtype", str(self.dtype), get_args(DType)))
+        if self.dtype not in (None, *FLOAT_TYPES):
+            raise UnmoorError(unknown_name("dtype", str(self.dtype), FLOAT_TYPES))
         for kind, size in (("tensor", self.tensor_parallel), ("pipeline", self.pipeline_parallel)):
             if type(size) is not int or size < 1:
                 raise UnmoorError(f"The {kind} parallel size must be a whole number of at least 1, not {size!r}.")

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
+from unmoor.checkpoint.containers.plain_json import load_json
 from unmoor.checkpoint.containers.tree import Tree
-from unmoor.checkpoint.huggingface.config import parse_json
 from unmoor.checkpoint.quantized.export import Export
 
 PROVENANCE_FILE = "unmoor_quantization.json"
@@ -26,7 +26,7 @@ def read_provenance(tree: Tree) -> dict[str, Any]:
     """No weight depends on it, so a version that is not known is passed over."""
     if PROVENANCE_FILE not in tree:
         return {}
-    document = parse_json(tree.file(PROVENANCE_FILE), dict)
+    document = load_json(tree.file(PROVENANCE_FILE), dict)
     if document.get("format_version") != FORMAT_VERSION:
         logging.getLogger(__name__).warning(
             "%s is not of version %d, and is not read.", PROVENANCE_FILE, FORMAT_VERSION

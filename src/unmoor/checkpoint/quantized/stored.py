@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from unmoor.choices import FLOAT_TYPES
 from unmoor.errors import CheckpointError
 from unmoor.model.quantization import Quantized, Scheme
 from unmoor.model.weights import QuantizedTensor, Tensor
 
-FLOATS = ("float32", "float16", "bfloat16")
 CODE_TYPES: dict[str, np.dtype[Any]] = {
     "int4": np.dtype(np.int8),
     "int8": np.dtype(np.int8),
@@ -43,7 +43,7 @@ class Module:
             raise CheckpointError(f"Tensor {self.name}.{key} has shape {shape}, and is no matrix.")
         return shape[0], shape[1]
 
-    def take(self, key: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> Tensor:
+    def take(self, key: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOAT_TYPES) -> Tensor:
         """Writers disagree on axes of length one, so those are added or dropped to fit `shape`."""
         name, tensor = f"{self.name}.{key}", self.peek(key)
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:

@@ -13,7 +13,7 @@ from unmoor.serve.dialects.table import Dialect, Input, Values, decode_texts, pa
 from unmoor.serve.json_input import parse_json
 from unmoor.serve.limits import check_characters
 from unmoor.serve.prompts import encode_chat
-from unmoor.serve.sampling import score_count, token_text
+from unmoor.serve.sampling import score_count
 from unmoor.serve.tensors import Replies, TensorRequest, Tensors, TensorSpec, strings
 from unmoor.serve.threads import off_loop
 
@@ -108,9 +108,7 @@ class Nemo(Dialect):
         else:
             ids = tokenizer.encode(text)
         if values.get("add_BOS"):
-            if tokenizer.bos_id is None:
-                raise RequestError("Input 'add_BOS' is set, but the tokenizer has no such token.", "add_BOS")
-            ids = ids if ids[:1] == [tokenizer.bos_id] else [tokenizer.bos_id, *ids]
+            ids = tokenizer.with_bos(ids, "add_BOS")
         return ids, text if values.get("echo") else ""
 
     def _scores(self, rows: list[Values], scores: list[list[TokenScore]]) -> Tensors:
@@ -118,9 +116,7 @@ class Nemo(Dialect):
         if any(values.get("compute_logprob") for values in rows):
             reply["log_probs"] = padded([[score.logprob or 0.0 for score in row] for row in scores])
         if any(values.get("n_top_logprobs") for values in rows):
-            tokenizer = self.model.tokenizer
-            tops = [
-                [{token_text(token, tokenizer): value for token, value in score.top} for score in row] for row in scores
-            ]
+            text_of = self.model.tokenizer.token_text
+            tops = [[{text_of(token): value for token, value in score.top} for score in row] for row in scores]
             reply["top_logprobs"] = np.array([[orjson.dumps(row)] for row in tops], object)
         return reply

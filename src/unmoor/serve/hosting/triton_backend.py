@@ -15,8 +15,8 @@ from unmoor.model.spec import Spec
 from unmoor.serve.dialects import dialect_signature, tensor_model
 from unmoor.serve.failures import failure_of
 from unmoor.serve.hosting.foreign_host import submit
-from unmoor.serve.registry import Served
 from unmoor.serve.repository.stored import read_version
+from unmoor.serve.served import Served
 from unmoor.serve.tensors import TensorRequest
 
 _MODEL_PY = '''"""Runs the model that unmoor.json describes. Unmoor must be installed in Triton's Python."""

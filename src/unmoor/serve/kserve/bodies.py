@@ -126,7 +126,8 @@ def read_generation(signature: Signature, body: bytes) -> tuple[TensorRequest, s
             inputs[key] = _loose_input(signature, spec, value)
         else:
             parameters[key] = value
-    if signature.max_batch_size and 1 < (rows := max(map(len, inputs.values()), default=1)) <= signature.max_batch_size:
+    rows = max(map(len, inputs.values()), default=1) if signature.max_batch_size else 1
+    if 1 < rows <= signature.max_batch_size:  # a value that is given once holds for every row
         inputs = {name: np.repeat(array, rows, 0) if len(array) == 1 else array for name, array in inputs.items()}
     return TensorRequest(inputs, model_parameters(parameters)), checked_id(member(parameters, "id", str, ""))
 

@@ -16,7 +16,8 @@ from unmoor.serve.json_input import parse_object
 from unmoor.serve.kserve import config
 from unmoor.serve.kserve.bodies import generation_reply, member, read_generation, read_inference
 from unmoor.serve.kserve.parameters import check_load_parameters
-from unmoor.serve.registry import Registry, Served
+from unmoor.serve.registry import Registry
+from unmoor.serve.served import Served
 from unmoor.serve.tensors import TensorRequest
 from unmoor.serve.threads import off_loop, parsing_size
 

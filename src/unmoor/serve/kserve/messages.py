@@ -10,7 +10,7 @@ from unmoor.errors import RequestError
 from unmoor.serve.failures import TooLargeError
 from unmoor.serve.json_input import MAX_VALUES
 from unmoor.serve.kserve.parameters import check_tensor_parameters, checked_id, model_parameters
-from unmoor.serve.registry import Served
+from unmoor.serve.served import Served
 from unmoor.serve.tensors import Signature, TensorRequest, Tensors, datatype_of, from_items, from_raw, to_raw
 
 MAX_FIELDS = 4096
@@ -44,7 +44,8 @@ def _check_outline(wire: bytes) -> None:
             structured += 0 if tag >> 3 == ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER else size
         if position > len(wire) or tag & 7 not in (_NUMBER, _SIZED):
             raise DecodeError
-        if (fields := fields + 1) > MAX_FIELDS or structured > MAX_STRUCTURED_BYTES:
+        fields += 1
+        if fields > MAX_FIELDS or structured > MAX_STRUCTURED_BYTES:
             raise TooLargeError(
                 f"A message may have {MAX_FIELDS} fields, and {MAX_STRUCTURED_BYTES >> 20} MiB "
                 "outside raw_input_contents. Send large tensors there."

@@ -70,9 +70,7 @@ def _sharing(readable: Iterable[Path]) -> list[str]:
     from huggingface_hub import constants
 
     caches = {"UNMOOR_CACHE": cache_folder(""), "HF_HOME": constants.HF_HOME, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
-    flags = (
-        ["--env=HOME=/tmp"] if sys.platform == "win32" else ["--env=HOME=/tmp", f"--user={os.getuid()}:{os.getgid()}"]
-    )
+    flags = ["--env=HOME=/tmp", f"--user={os.getuid()}:{os.getgid()}"]
     mounts = {path.absolute(): ["readonly"] for path in readable}
     for variable, place in caches.items():
         folder = Path(str(place)).absolute()

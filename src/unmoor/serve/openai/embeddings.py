@@ -9,7 +9,7 @@ from unmoor.errors import RequestError
 from unmoor.serve.http import json_response
 from unmoor.serve.openai.fields import EmbeddingFields, as_prompts
 from unmoor.serve.prompts import embedding_prompts
-from unmoor.serve.registry import Served
+from unmoor.serve.served import Served
 
 if TYPE_CHECKING:
     from unmoor.api import Model

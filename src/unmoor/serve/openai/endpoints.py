@@ -17,8 +17,9 @@ from unmoor.serve.openai.embeddings import embed
 from unmoor.serve.openai.errors import error_body
 from unmoor.serve.openai.fields import ChatFields, CompletionFields, EmbeddingFields, GenerationFields
 from unmoor.serve.openai.generation import Generation
-from unmoor.serve.registry import Registry, Served
+from unmoor.serve.registry import Registry
 from unmoor.serve.sampling import read_fields
+from unmoor.serve.served import Served
 from unmoor.serve.threads import SLOW, off_loop, parsing_size
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from unmoor.serve.limits import check_answer
 from unmoor.serve.openai.errors import error_body
 from unmoor.serve.openai.fields import GenerationFields
 from unmoor.serve.prompts import open_stream
-from unmoor.serve.registry import Served
 from unmoor.serve.sampling import ranked_scores, score_count
+from unmoor.serve.served import Served
 from unmoor.serve.threads import off_loop
 
 if TYPE_CHECKING:
@@ -116,7 +116,9 @@ class Generation(ABC):
                 chunk = {**head, "choices": [await off_loop(score_count(piece), self._count_and_write, piece, first)]}
                 if options.continuous_usage_stats:
                     chunk["usage"] = self._usage()
-                if unfinished := unfinished - (piece.finish_reason is not None):
+                if piece.finish_reason:
+                    unfinished -= 1
+                if unfinished:
                     yield event(chunk)
                 else:
                     ending = event(chunk)  # sent with the rest, once the request has been counted as a success

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import PositiveInt, ValidationError, create_model
 
 from unmoor.api import load
+from unmoor.choices import DialectName
 from unmoor.errors import ServerError
 from unmoor.serve.registry import model_name
 from unmoor.suggestions import unknown_name
@@ -20,7 +21,7 @@ Resources = Mapping[str, float]  # one machine's, by Ray's names: CPU and GPU
 class Plan:
     source: str
     name: str
-    backend: Literal["vllm", "tensorrtllm", "nemo"] = "vllm"
+    backend: DialectName = "vllm"
     replicas: PositiveInt = 1
     max_replicas: PositiveInt | None = None
     target_requests: PositiveInt | None = None

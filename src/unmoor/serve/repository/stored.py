@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unmoor.choices import DIALECT_NAMES
 from unmoor.errors import RepositoryError, UnmoorError
 from unmoor.text_files import read_text
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 DESCRIPTION = "unmoor.json"
 VLLM_ARGUMENTS = "model.json"
 FORMAT = 1  # raise it when an older release would misread the file, and keep reading every earlier format
-DIALECTS = ("vllm", "tensorrtllm", "nemo")
 SOURCE_OPTIONS = ("tokenizer", "adapter")
 
 OPTION_TYPES: Mapping[str, type] = {
@@ -74,8 +74,8 @@ class StoredModel:
     def __post_init__(self) -> None:
         if not isinstance(self.source, str) or not self.source:
             raise RepositoryError(f"Model '{self.name}' names no source checkpoint.")
-        if self.dialect not in DIALECTS:
-            raise RepositoryError(f"'{self.dialect}' is not a backend. Choose from {', '.join(DIALECTS)}.")
+        if self.dialect not in DIALECT_NAMES:
+            raise RepositoryError(f"'{self.dialect}' is not a backend. Choose from {', '.join(DIALECT_NAMES)}.")
         for option, value in self.options.items():
             if option not in OPTION_TYPES:
                 raise RepositoryError(f"Model '{self.name}' sets '{option}', not one of {', '.join(OPTION_TYPES)}.")

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from unmoor.checkpoint.containers.plain_json import load_json
 from unmoor.checkpoint.containers.safetensors import load_safetensors
 from unmoor.checkpoint.containers.tree import Tree, open_tree
-from unmoor.checkpoint.huggingface.config import Config, parse_json, read_generation_config
+from unmoor.checkpoint.huggingface.config import Config, read_generation_config
 from unmoor.checkpoint.huggingface.layout import TABLES
 from unmoor.checkpoint.quantized import modelopt
 from unmoor.checkpoint.quantized.matrices import join, take_rows
@@ -30,7 +31,7 @@ File = dict[str, Tensor]
 
 def open_trtllm(path: Path, supplied: Tokenizer | None) -> Checkpoint:
     tree = open_tree(path)
-    config = Config(parse_json(tree.file("config.json"), dict))
+    config = Config(load_json(tree.file("config.json"), dict))
     known = ARCHITECTURES | OTHER_NAMES
     if (family := known.get(config.get("architecture", str))) is None:
         config.refuse("architecture", f"Of TensorRT-LLM's architectures it reads {', '.join(known)}.")
