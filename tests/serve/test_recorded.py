@@ -18,7 +18,7 @@ from unmoor.serve.server import Server, ServerOptions
 
 RECORDED = json.loads(Path(__file__).with_name("triton_observed.json").read_text(encoding="utf-8"))
 
-# The status that Unmoor gives where it differs. docs/serving.md lists these.
+# The status that Unmoor gives where it differs. docs/migrating.md lists these.
 HTTP_DIFFERENCES = {
     "unknown_path": 200,  # /v1/models, which is OpenAI's
     "infer_bad_json": 400,
