@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import ml_dtypes
 import numpy as np
@@ -28,7 +28,10 @@ from unmoor.quantize.workspace import Workspace
 
 SENSITIVITY_THINNING = 3  # the pass back is the dearest, and needs the least text
 
-Changes = tuple[Spec, dict[str, Tensor]]  # the new spec, and the tensors that are new or replace the original's
+
+class Changes(NamedTuple):
+    spec: Spec
+    tensors: dict[str, Tensor]  # those that are new, or that replace the original's
 
 
 def planned_changes(graph: Graph, job: Job) -> Changes:
@@ -45,7 +48,8 @@ def planned_changes(graph: Graph, job: Job) -> Changes:
             tensors[f"{name}.weight"] = QuantizedTensor.lazy(shape, job.schemes[op], unready)
             if fold is None and job.smooths(op, fold):
                 tensors[f"{name}.smoothing"] = Tensor(shape[1:], _numpy_type(job), unready)
-    return replace(graph.spec, cache_scales=((1.0, 1.0),) * graph.spec.layers * job.recipe.kv_cache), tensors
+    cache_scales = ((1.0, 1.0),) * graph.spec.layers if job.recipe.kv_cache else ()
+    return Changes(replace(graph.spec, cache_scales=cache_scales), tensors)
 
 
 @torch.no_grad()
@@ -107,7 +111,8 @@ def _stored_changes(graph: Graph, job: Job, workspace: Workspace) -> Changes:
     for layer, block in enumerate(blocks(graph)):
         load = functools.partial(workspace.load, f"block.{layer}")
         record = load()
-        cache_scales += [record["cache_scales"]] if job.recipe.kv_cache else []
+        if job.recipe.kv_cache:
+            cache_scales.append(record["cache_scales"])
         for name, vector in record["vectors"].items():
             tensors[name] = Tensor.of(vector.numpy().astype(_numpy_type(job)))
         for op, _ in rounded_ops(block):
@@ -118,7 +123,7 @@ def _stored_changes(graph: Graph, job: Job, workspace: Workspace) -> Changes:
             for name in op.names:
                 read = functools.partial(_read_layer, load, name, scheme, asymmetric)
                 tensors[f"{name}.weight"] = QuantizedTensor.lazy(graph.weights[f"{name}.weight"].shape, scheme, read)
-    return replace(graph.spec, cache_scales=tuple(cache_scales)), tensors
+    return Changes(replace(graph.spec, cache_scales=tuple(cache_scales)), tensors)
 
 
 def _read_layer(load: Callable[[], Any], name: str, scheme: Scheme, asymmetric: bool) -> Quantized:

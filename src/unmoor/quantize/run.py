@@ -97,7 +97,7 @@ class Run:
         return held_out
 
     def _with(self, changes: Changes) -> Checkpoint:
-        return replace(self.checkpoint, spec=changes[0], weights={**self.checkpoint.weights, **changes[1]})
+        return replace(self.checkpoint, spec=changes.spec, weights={**self.checkpoint.weights, **changes.tensors})
 
     def _identity(self) -> str:
         """Tells this run from another one's leftovers. Every weight counts, since an adapter may change only a few."""
