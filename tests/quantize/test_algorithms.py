@@ -116,7 +116,8 @@ def test_int4_leaves_a_head_that_the_engine_holds_in_bytes(shape, tmp_path):
     head = with_compact_head(result).weights["head.weight"]
     assert isinstance(head, QuantizedTensor)
     np.testing.assert_allclose(head.read(), graph.weights["head.weight"].read(), atol=np.abs(head.read()).max() / 100)
-    assert (result.weights["tokens.weight"] is graph.weights["tokens.weight"]) == (not graph.spec.tied_embeddings)
+    kept = np.array_equal(result.weights["tokens.weight"].read(), graph.weights["tokens.weight"].read())
+    assert kept != graph.spec.tied_embeddings
 
 
 def test_static_scales_are_the_largest_magnitudes_seen(tmp_path):

@@ -62,7 +62,7 @@ class Report:
             values = [getattr(measures, field) for measures in columns.values()]
             if any(value is not None for value in values):
                 lines.append([label, *("-" if value is None else show(value) for value in values)])
-        return "\n".join(f"{label:<26}" + "".join(f"{cell:>12}" for cell in cells) for label, *cells in lines)
+        return "\n".join(f"{label:<26}" + "".join(f" {cell:>11}" for cell in cells) for label, *cells in lines)
 
 
 class Scorer:

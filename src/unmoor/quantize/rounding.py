@@ -45,7 +45,7 @@ def upper_factor(covariance: Tensor, order: Tensor) -> Tensor:
         factor.diagonal().mul_(growth)
         factor, failed = torch.linalg.cholesky_ex(factor)
         if not failed and factor.diagonal().isfinite().all():
-            return factor.flip(0, 1)
+            return torch.flip(factor, (0, 1))
     raise CheckpointError("The model's values overflow on the calibration text. Check that it can generate text.")
 
 
