@@ -9,7 +9,6 @@ import argparse
 import ast
 import contextlib
 import functools
-import importlib.util
 import io
 import json
 import re
@@ -145,11 +144,18 @@ def parse_benchmark(module, arguments, monkeypatch):
         assert not parser.parse_known_args(arguments)[1]
         raise Parsed
 
-    assert importlib.util.find_spec(module)
-    if arguments:
+    path = ROOT / module.replace(".", "/")
+    source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
+    if arguments not in ([], ["--help"]):
+        assert ".parse_args(" in source  # or nothing would stop the benchmark from running
         monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-        with pytest.raises(Parsed):
-            runpy.run_module(module, run_name="__main__")
+        try:
+            with pytest.raises(Parsed):
+                runpy.run_module(module, run_name="__main__")
+        except ModuleNotFoundError as error:
+            if error.name.startswith(("unmoor", "benchmarks", "tests")):
+                raise
+            pytest.skip(f"{module} needs {error.name}")
 
 
 @isolated
