@@ -22,7 +22,7 @@ from unmoor.quantize.rounding import Rounded, column_order, round_matrix, upper_
 from unmoor.quantize.runner import Batch, Matrix, Runner
 from unmoor.quantize.schemes import has_zero_points
 from unmoor.quantize.settings import ALGORITHMS, Recipe
-from unmoor.quantize.statistics import INPUT_DAMPING, damped, weighted
+from unmoor.quantize.statistics import damped, input_damping, weighted
 
 TRIES, FAST_TRIES = 24, 8  # grids for each group
 FIRST_TOKEN_WEIGHT = 30.0  # most heads attend to a sample's first token, so its errors reach all the others
@@ -73,7 +73,7 @@ class Inputs:
 
     def __init__(self, op: Linear, weight: Tensor) -> None:
         rows, columns = weight.shape
-        self.op, self.weight = op, weight
+        self.op, self.weight, self.tokens = op, weight, 0
         self.largest, self.magnitudes = torch.zeros(2, columns, device=weight.device)
         self.covariance = torch.zeros(columns, columns, device=weight.device)
         # The inputs' products with the drift, for two halves of the text. Drift at the inputs is cheaper to sum.
@@ -89,6 +89,7 @@ class Inputs:
             drift = drift @ self.weight.T + (wanted[self.op.out] - got[self.op.out]).to(drift.dtype)
         x, drift = weighted(got[self.op.x].to(drift.dtype), weights), weighted(drift, weights)
         self.covariance += x.T @ x
+        self.tokens += len(x)
         for total, x_half, drift_half in zip(self.drift, x.tensor_split(2), drift.tensor_split(2), strict=True):
             total += x_half.T @ drift_half
 
@@ -168,7 +169,8 @@ class BlockQuantizer:
 
     def _round(self, op: Linear, inputs: Inputs, fold: Fold | None) -> None:
         grid = self.job.grid(op)
-        order = column_order(damped(inputs.covariance, INPUT_DAMPING).diagonal(), grid.group)
+        damping = input_damping(len(inputs.covariance), inputs.tokens)
+        order = column_order(damped(inputs.covariance, damping).diagonal(), grid.group)
         factor = upper_factor(inputs.covariance, order)
         weight = self.original.weight(op).float()
         weight += inputs.correction(order, factor)
