@@ -9,6 +9,13 @@ from transformers import AutoModelForCausalLM
 import unmoor
 
 WINDOW = 512
+OPTIONS = {
+    "as stored": {},
+    "as stored, FP8 cache": {"kv_cache": "fp8"},
+    "int8": {"quantize": "int8"},
+    "int8, float cache": {"quantize": "int8", "kv_cache": "float"},
+    "int4": {"quantize": "int4"},
+}
 
 
 def main():
@@ -18,7 +25,7 @@ def main():
     parser.add_argument("--windows", type=int, default=16)
     args = parser.parse_args()
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    models = {width or "as stored": unmoor.load(f"hf:{args.model}", quantize=width) for width in (None, "int8", "int4")}
+    models = {name: unmoor.load(f"hf:{args.model}", cache_tokens=2 * WINDOW, **own) for name, own in OPTIONS.items()}
     ids = models["int8"].tokenizer.encode(args.text.read_text(encoding="utf-8"))
     windows = torch.tensor(ids[: args.windows * WINDOW]).view(args.windows, WINDOW)
     divergence = dict.fromkeys(models, 0.0)
