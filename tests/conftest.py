@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import settings
 
@@ -12,4 +13,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A run that was started in the background ignores Ctrl-C, and would pass that on to the commands under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("gpu") else "1"  # Triton reads it as it is imported

@@ -17,8 +17,7 @@ HUNG_SECONDS = 30
 @contextmanager
 def job(*arguments, first="", **options):
     """`first` is Python that runs before the command."""
-    # A test run that was started in the background would pass on that SIGINT is ignored.
-    script = f"import os, signal, sys\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n{first}\n{_MAIN}"
+    script = f"import os, signal, sys\n{first}\n{_MAIN}"
     options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options
     command = [sys.executable, "-c", script, *map(str, arguments)]
     with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:

@@ -114,12 +114,10 @@ def test_ctrl_c_ends_a_call_in_the_middle_of_a_step_and_the_model_goes_on():
         threading.Event().wait(0.1)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
     with scripted_model(backend) as model:
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt) as traceback_that_holds_the_stream:
             model.generate([1], **LONG)
-        signal.signal(signal.SIGINT, previous)
         backend.allow()
         model.generate([2, 3], max_tokens=1)
         assert backend.steps == [[1], [2]] and traceback_that_holds_the_stream

@@ -102,7 +102,7 @@ def test_a_missing_checkpoint_is_one_message(tmp_path):
 
 
 STUCK_DOWNLOAD = """
-import concurrent.futures, signal, threading, unmoor
+import concurrent.futures, threading, unmoor
 from unmoor.cli.main import main
 
 def load(*_, **__):
@@ -111,7 +111,6 @@ def load(*_, **__):
     waiting.result()
 
 unmoor.load = load
-signal.signal(signal.SIGINT, signal.default_int_handler)
 main()
 """
 
