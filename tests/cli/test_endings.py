@@ -63,6 +63,8 @@ def test_ctrl_c_stops_a_chats_reply_and_then_the_chat():
         read_until(b"la la")
         process.send_signal(signal.SIGINT)
         read_until(b"> ")
+        # readline overlooks a signal that comes after it has written the prompt but before it waits for a key.
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
         assert ctrl_c(process) == 130
     os.close(terminal)
     os.close(device)
