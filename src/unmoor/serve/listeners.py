@@ -1,6 +1,7 @@
 """Sockets, and the HTTP and gRPC servers that listen on them."""
 
 import asyncio
+import logging
 import os
 import socket
 import ssl
@@ -19,6 +20,9 @@ from unmoor.serve.registry import DRAIN_SECONDS
 
 MAX_HEAD_BYTES = 1 << 20
 Tls = tuple[Path, Path]  # the certificate chain and its private key
+
+# gRPC stops once its calls are over, without waiting for their handlers, and then warns of each that returns late.
+logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "due to server stop" not in str(record.msg))
 
 
 def bind(host: str, port: int, protocol: str) -> socket.socket:
