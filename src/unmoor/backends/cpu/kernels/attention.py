@@ -142,24 +142,11 @@ def _visible_blocks(op: Attend, queries: _Queries) -> tuple[int, int]:
 
 
 @inline
-def _list_pages(op: Attend, queries: _Queries, first: int, blocks: int, pages: Pointer) -> None:
-    """In the order that a task reads them: every block's keys, every block's first panel of values, and so on."""
-    for block in range(blocks):
-        head = _cached_head(op, queries.rows[0], first + block, queries.kv_head)
-        pages[block] = address(head)
-        for panel in range(op.depth // PANEL):
-            pages[(1 + panel) * blocks + block] = address(value_panel(head, op, panel))
-
-
-@inline
-def _list_first_keys(op: Attend, queries: _Queries, pages: Pointer) -> None:
-    """What to fetch for the next task while this one reads its last values, and so in pieces of their size."""
+def _list_heads(op: Attend, queries: _Queries, count: int, out: Pointer) -> None:
+    """The addresses of a task's first `count` blocks. If it has fewer, its last stands for the rest."""
     first, blocks = _visible_blocks(op, queries)
-    block, panel = 0, 0
-    for page in range(_LOOKAHEAD):
-        head = _cached_head(op, queries.rows[0], first + min(block, blocks - 1), queries.kv_head)
-        pages[page] = address(value_panel(head, op, panel - op.depth // PANEL))
-        block, panel = (block, panel + 1) if (panel + 1) * PANEL < op.depth else (block + 1, 0)
+    for block in range(count):
+        out[block] = address(_cached_head(op, queries.rows[0], first + min(block, blocks - 1), queries.kv_head))
 
 
 @inline
@@ -186,10 +173,12 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
     following = _list_queries(op, min(task + 1, op.item_count[0] * op.kv_heads - 1), lists + 2 * TILE_ROWS)
     kv_head, height, rows, heads = queries
     first, blocks = _visible_blocks(op, queries)
-    pages, page_count = cast(out + TILE_ROWS * op.depth, "i64"), blocks * (1 + op.depth // PANEL)
-    _list_pages(op, queries, first, blocks, pages)
-    _list_first_keys(op, following, pages + page_count)
-    scores, stride = cast(pages + (page_count + _LOOKAHEAD + 7 & -8), "f32"), blocks * PANEL + LANES
+    # Reading a part of one block fetches that part of a later one, which may be the next task's.
+    pages, ahead = cast(out + TILE_ROWS * op.depth, "i64"), min(blocks, _LOOKAHEAD)
+    _list_heads(op, queries, blocks, pages)
+    _list_heads(op, following, ahead, pages + blocks)
+    panels = pages + blocks + ahead
+    scores, stride = cast(pages + (2 * (blocks + ahead) + 7 & -8), "f32"), blocks * PANEL + LANES
     tile = cast(scores + TILE_ROWS * stride, op.like)
 
     for r in range(height):
@@ -200,11 +189,11 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
     caches = op.items[task - kv_head * op.item_count[0]] & 1
     first_new = op.step.positions[rows[0]] // PANEL - first if caches else -1
     for block in range(blocks):
-        fetch_scales(cast(pages[block], op.cache), op)
+        fetch_scales(cast(pages[block + ahead], op.cache), op)
         if block == first_new:  # not sooner, since by now the block has been prefetched
             for row in range(rows[0], op.step.ends[rows[0]]):
                 _remember(op, row, kv_head, scratch)
-        keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + _LOOKAHEAD // 2, LINE)
+        keys = Stream(pages + block, 1, op.depth // chunk_size(tile), pages + block + ahead, LINE)
         multiply_tile(height, tile, key_words(op.cache), keys, scores + block * PANEL, stride)
     for block in range(blocks):
         for r in range(height):
@@ -218,8 +207,9 @@ def attend(op: Attend, task: int, scratch: Pointer) -> None:
         for i in range(0, op.head_size, LINE // 4):
             claim(op.out.data + rows[r] * op.out.stride + heads[r] * op.head_size + i)
     for panel in range(op.depth // PANEL):
-        own = pages + (1 + panel) * blocks
-        values = Stream(own, blocks, -(-PANEL // chunk_size(tile)), own + _LOOKAHEAD, LINE)
+        for block in range(blocks + ahead):
+            panels[block] = address(value_panel(cast(pages[block], op.cache), op, panel))
+        values = Stream(panels, blocks, -(-PANEL // chunk_size(tile)), panels + ahead, LINE)
         multiply_tile(height, tile, op.cache, values, out + panel * PANEL, op.depth)
 
     for r in range(height):
