@@ -2,7 +2,7 @@
 
 from unmoor.backends.cpu.kernels.functions import activate
 from unmoor.backends.cpu.kernels.language import LANES, PANEL, TILE_ROWS, by_element, inline
-from unmoor.backends.cpu.kernels.pointer import address, cast, claim, holds, load, size_of, store
+from unmoor.backends.cpu.kernels.pointer import address, cast, claim, holds, load, prefetch, size_of, store
 from unmoor.backends.cpu.kernels.tile import LINE, Stream, chunk_size, multiply_tile, widen_nibbles
 from unmoor.backends.cpu.kernels.vector import BYTE_OFFSET, column, fma, to_bits, to_float
 from unmoor.backends.cpu.records import Multiply, Pointer
@@ -46,6 +46,10 @@ def _multiply_band(op: Multiply, panel: int, start: int, end: int, w: Pointer, s
     # Every tile fetches its share of the next panel, so that memory stays busy while this one is reused.
     share = op.matrix.panel_size * size_of(op.matrix.data) // -(-(end - start) // TILE_ROWS)
     stream = Stream(pages, 1, op.matrix.depth // chunk_size(op.x.data), pages + 1, -(-LINE * share // size))
+    for i in range(0, PANEL, LINE // 4):
+        prefetch(address(op.bias + panel * PANEL + i))
+        prefetch(address(op.matrix.scales + panel * PANEL + i))
+    prefetch(address(op.upcoming + panel + 8))
     for row in range(start, min(start + TILE_ROWS, end)):
         _claim_destination(op, row, panel)
     for first in range(start, end, TILE_ROWS):
