@@ -163,8 +163,13 @@ class Registry:
             raise NotFoundError(f"The model repository has no model named {name!r}.")
         task = asyncio.create_task(locked())
         self._changes.add(task)
-        task.add_done_callback(self._changes.discard)
+        task.add_done_callback(self._forget)
         await asyncio.shield(task)  # a client that hangs up must not leave a model half loaded
+
+    def _forget(self, change: asyncio.Task[None]) -> None:
+        self._changes.discard(change)
+        if not change.cancelled():
+            change.exception()  # if its caller has gone, asyncio would log it with a traceback
 
     async def _load(self, name: str, model_count: int) -> None:
         logger.info("Loading %s", name)

@@ -27,6 +27,8 @@ from unmoor.serve.registry import DRAIN_SECONDS, Registry, Repository
 
 logger = logging.getLogger(__name__)
 
+_SIGNAL_SECONDS = 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
@@ -80,7 +82,7 @@ class Server:
         self._load = load
         self._thread = threading.Thread(target=self._main, name="unmoor-server", daemon=True)
         self._started: Future[None] = Future()
-        self._stopped = threading.Event()
+        self._stopped: Future[None] = Future()
         self._stop_asked: Future[None] = Future()
         self._abort_asked: Future[None] = Future()
 
@@ -88,7 +90,7 @@ class Server:
         """Serves from another thread. Returns once ready; raises if a port is taken or no model could be loaded."""
         self._thread.start()
         try:
-            self._started.result()
+            _wait_for(self._started)
         except BaseException:
             self.stop(drain=False)
             raise
@@ -97,20 +99,20 @@ class Server:
     def wait(self) -> None:
         """Blocks until the server has stopped. On the main thread, SIGTERM drains it and Ctrl-C stops it at once."""
         with self._stopping_on_signals():
-            self._stopped.wait()
+            _wait_for(self._stopped)
 
     def run(self, on_ready: Callable[[], None] | None = None) -> None:
         with self._stopping_on_signals():
             self.start()
             if on_ready and not self._stop_asked.done():
                 on_ready()
-            self._stopped.wait()
+            _wait_for(self._stopped)
 
     def stop(self, drain: bool = True) -> None:
         """Lets the requests in flight finish, or cancels them, and then closes the models."""
-        if self._thread.is_alive() and not self._stopped.is_set():
-            self._ask_to_stop(drain)
-            self._stopped.wait()
+        self._ask_to_stop(drain)
+        if self._thread.is_alive():
+            _wait_for(self._stopped)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -144,7 +146,7 @@ class Server:
         finally:
             if not self._started.done():
                 self._started.set_result(None)  # stopped while loading
-            self._stopped.set()
+            self._stopped.set_result(None)
 
     async def _serve(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -187,6 +189,14 @@ class Server:
             listeners = {protocol: builders[protocol](sock) for protocol, sock in sockets.items()}
             stack.pop_all()
         return listeners
+
+
+def _wait_for(future: "Future[None]") -> None:
+    """A signal that lands on another thread, or just before a wait, does not wake this one to handle it."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_SIGNAL_SECONDS)
+    future.result()
 
 
 async def _unless(interruption: "Future[None]", work: Awaitable[None]) -> bool:
