@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -33,13 +34,20 @@ def test_ctrl_c_during_an_import(module):
         assert ending(process) == (130, "")
 
 
+def is_compiling(process):
+    """Until a child has its own command line, it shows its parent's memory. Other children come and go."""
+    with suppress(psutil.Error):
+        is_compiler = "unmoor.backends.cpu.kernels.build" in process.cmdline()
+        return is_compiler and any("numpy" in part.path for part in process.memory_maps())
+    return False
+
+
 @pytest.mark.parametrize(("command", "status"), [(("generate", "-p", "a"), 130), (("serve", *ANY_PORTS), 0)])
 def test_ctrl_c_while_the_kernels_compile(command, status, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     environment = os.environ | {"UNMOOR_CACHE": str(tmp_path), "TMPDIR": str(scratch)}
     with job(*command, LLAMA, "--device=cpu", env=environment) as process:
-        children = psutil.Process(process.pid).children
-        wait_until(lambda: any("numpy" in part.path for child in children() for part in child.memory_maps()))
+        wait_until(lambda: any(map(is_compiling, psutil.Process(process.pid).children())))
         assert ctrl_c(process) == status
     assert not [*scratch.iterdir(), *tmp_path.rglob("*.zip")]
 

@@ -56,7 +56,7 @@ def test_a_short_request_overtakes_a_long_one(ports):
     replies = queue.SimpleQueue()
     with triton.InferenceServerClient(f"127.0.0.1:{ports[1]}") as client:
         client.start_stream(lambda result, error: replies.put(error or result.get_response().id))
-        for name, settings in {"long": {"max_tokens": 9999, "n": 32}, "short": {"max_tokens": 1}}.items():
+        for name, settings in {"long": {"max_tokens": 9999, "n": 128}, "short": {"max_tokens": 1}}.items():
             values = {"text_input": "a", "sampling_parameters": json.dumps({**settings, "ignore_eos": True})}
             inputs = [
                 triton.InferInput(key, [1], "BYTES").set_data_from_numpy(np.array([value], object))

@@ -338,8 +338,8 @@ def test_a_disconnect_stops_the_engines_work_and_frees_its_cache(serve, streamed
         assert scrape(ports)['vllm:kv_cache_usage_perc{model="llm",version="1"}'] > 0
     eventually(lambda: scrape(ports)['nv_inference_request_failure{model="llm",reason="CANCELED",version="1"}'])
     backend.allow()
-    eventually(lambda: not stepped.stats().running)
-    assert stepped.stats().generated_tokens <= 3 and not stepped.stats().cache_tokens_used
+    eventually(lambda: stepped.stats().running == stepped.stats().cache_tokens_used == 0)
+    assert stepped.stats().generated_tokens <= 3
 
 
 def test_a_full_queue_sheds_load_and_a_dead_engine_fails_the_waiting(serve):

@@ -58,9 +58,16 @@ def replica_pids():
 
 
 def engines(client):
-    """The figures of each replica that answers."""
-    replies = [client.get("/v1/stats") for _ in range(24)]
-    return {reply.headers["unmoor-replica"]: reply.json()["models"][0] for reply in replies}
+    """The figures of both replicas. Ray chooses which one answers, and may favour one for a while."""
+    figures = {}
+
+    def both_have_answered():
+        reply = client.get("/v1/stats")
+        figures[reply.headers["unmoor-replica"]] = reply.json()["models"][0]
+        return len(figures) == 2
+
+    eventually(both_have_answered)
+    return figures
 
 
 @dataclass
@@ -148,7 +155,6 @@ def test_killing_one_of_two_local_replicas_fails_only_its_own_requests():
             eventually(lambda: not psutil.pid_exists(victim))
             killed = time.monotonic()
             eventually(lambda: sum(each.whole for each in attempts if each.began > killed) >= 24)
-        eventually(lambda: len(engines(client)) == 2)
 
         [dead] = first - set(engines(client))
         failed = [each for each in attempts if not each.whole]

@@ -1,10 +1,8 @@
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import grpc
-import httpx2
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException
@@ -160,11 +158,13 @@ def test_a_reload_leaves_the_old_model_open_for_a_request_that_is_still_being_re
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(generate, ports, "echo", text_input="a" * 2**19)
         assert reading.wait(60)
-        with suppress(httpx2.ReadTimeout):
-            httpx2.post(f"http://127.0.0.1:{ports.http}/v2/repository/models/echo/load", timeout=0.5)
-        released.set()
-    assert answer.result().status_code == 200
-    eventually(lambda: old.closed)
+        reload = pool.submit(request, ports, "POST", "/v2/repository/models/echo/load")
+        try:
+            eventually(lambda: not models)
+            assert wait([reload], timeout=0.3).not_done
+        finally:
+            released.set()
+    assert answer.result().status_code == reload.result().status_code == 200 and old.closed
 
 
 def test_health_reports_a_dead_model_on_every_protocol(serve):

@@ -136,8 +136,9 @@ def test_usage_can_come_with_every_chunk(stream):
     assert [chunk.usage.completion_tokens for chunk in chunks] == counts.tolist()
 
 
-def test_a_stream_splits_no_character_and_sends_no_part_of_a_stop_string(puppet, stream):
-    puppet.say('東京 🚀 "%b" \0 EN END more', pause=0.002)
+def test_a_stream_splits_no_character_and_sends_no_part_of_a_stop_string(puppet, stream, monkeypatch):
+    monkeypatch.setattr("unmoor.engine.channel.Stream._merged", lambda _, pieces: pieces)  # however late the server is
+    puppet.say('東京 🚀 "%b" \0 EN END more')
     chunks = stream(model="puppet", max_tokens=99, stop=["END"])
     assert len(chunks) > 3 and joined(chunks) == [('東京 🚀 "%b" \0 EN ', "stop")]
 
