@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 from tests.tiny import LLAMA, random_graph
+from unmoor import UnmoorError
+from unmoor.backends.cpu import budget
+from unmoor.backends.cpu.backend import CpuBackend
 from unmoor.model.compact_head import rounded_head, with_compact_head
 from unmoor.model.quantization import Quantized, Scheme
 from unmoor.model.weights import QuantizedTensor, Tensor
@@ -41,3 +44,9 @@ def test_a_head_with_one_weight_that_bytes_cannot_hold_stays_as_it_is(stray):
 
     graph = quantized_graph(spoiled, np.float32)
     assert with_compact_head(graph) is graph
+
+
+def test_the_head_of_a_model_that_cannot_fit_is_not_read(monkeypatch):
+    monkeypatch.setattr(budget, "free_memory", lambda: 1000)
+    with pytest.raises(UnmoorError, match="weights need"):
+        CpuBackend(quantized_graph(lambda head: replace(head, read=pytest.fail), np.float32))

@@ -50,6 +50,28 @@ def test_pytorch_model_bin(model_type, zipped, tmp_path):
     assert_close(our_logits(tmp_path), their_logits(model))
 
 
+@pytest.mark.parametrize("device", ["cpu", "torch:cpu"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+def test_a_loaded_model_does_not_depend_on_its_file(model_type, device, tmp_path):
+    # Tables must be this large to be mapped at all.
+    tiny_model(model_type, vocab_size=500, max_position_embeddings=500).save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    with unmoor.load(tmp_path, CHECKPOINTS / "megatron-gpt-v3/tokenizer", device=device, threads=1) as model:
+        before = model.logits([3, 4, 5])
+        file.write_bytes(bytes(file.stat().st_size))
+        np.testing.assert_array_equal(model.logits([3, 4, 5]), before)
+
+
+def test_a_folder_that_cannot_be_entered_is_named(folder, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch:  # modes do not stop root
+        patch.setattr(type(folder), "exists", refuse)
+        with pytest.raises(CheckpointError, match=r"Cannot read .*a modèl.*Permission denied"):
+            open_checkpoint(folder)
+
+
 def test_a_pickle_runs_no_code(folder):
     class Touch:
         def __reduce__(self):

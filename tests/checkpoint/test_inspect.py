@@ -5,9 +5,13 @@ import pytest
 
 from tests.checkpoint.judges import tiny_model
 from tests.fixtures import checkpoint_path, expected
+from unmoor.backends.cpu.budget import _weight_bytes
+from unmoor.backends.cpu.target import Target
+from unmoor.backends.protocol import BackendOptions
 from unmoor.checkpoint import open_checkpoint
 from unmoor.checkpoint.summary import describe
 from unmoor.cli.main import run
+from unmoor.model.graph import build_graph
 
 
 def inspect(source, capsys):
@@ -21,6 +25,17 @@ def test_the_size_is_what_transformers_counts(tmp_path, capsys):
     summary = inspect(tmp_path, capsys)
     assert (summary["parameters"], summary["dtype"], summary["tokenizer"]) == (model.num_parameters(), "bfloat16", None)
     assert summary["memory_bytes"]["weights"]["stored"] == model.get_memory_footprint(return_buffers=False)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_estimate_for_int8_is_near_what_the_cpu_holds(tied, tmp_path, capsys):
+    sizes = {"vocab_size": 2000, "hidden_size": 256, "intermediate_size": 256}
+    tiny_model("llama", tie_word_embeddings=tied, **sizes).save_pretrained(tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
+    held = _weight_bytes(
+        build_graph(checkpoint.spec, checkpoint.weights), BackendOptions(quantize="int8"), Target.detect()
+    )
+    assert inspect(tmp_path, capsys)["memory_bytes"]["weights"]["int8"] == pytest.approx(held, rel=0.02)
 
 
 def test_the_layout_and_tokenizer_of_a_nemo_file(capsys):

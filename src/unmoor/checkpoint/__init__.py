@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from unmoor.errors import CheckpointError
+
 if TYPE_CHECKING:
     from unmoor.checkpoint.record import Checkpoint
 
@@ -23,4 +25,7 @@ def open_checkpoint(
     """
     from unmoor.checkpoint import opening  # here, so that the catalog and the sources can be had without NumPy
 
-    return opening.open_source(source, tokenizer, adapter, heads, exact_merge, fetch_tokenizer)
+    try:
+        return opening.open_source(source, tokenizer, adapter, heads, exact_merge, fetch_tokenizer)
+    except OSError as error:  # even asking whether a file exists fails in another user's folder
+        raise CheckpointError(f"Cannot read {error.filename or source}: {error.strerror or error}.") from error

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from unmoor.checkpoint.record import Checkpoint
+from unmoor.model.graph import TABLES
 from unmoor.model.quantization import Scheme
 from unmoor.model.spec import Spec
 from unmoor.model.weights import QuantizedTensor, Tensor
@@ -17,14 +18,18 @@ _QUANTIZED_BITS = {"int8": 8.1, "int4": 4.5}
 def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
     spec = checkpoint.spec
     counts: Counter[str] = Counter()
-    stored = in_layers = 0
+    stored = in_layers = in_tables = table_bytes = 0
     for name, tensor in checkpoint.weights.items():
         count = 0 if name.endswith(".smoothing") else math.prod(tensor.shape)
         counts[tensor.scheme.element if isinstance(tensor, QuantizedTensor) else tensor.dtype.name] += count
         stored += _stored_bytes(tensor)
         in_layers += count if name.startswith("layers.") else 0
+        if name.removesuffix(".weight") in TABLES:
+            in_tables, table_bytes = in_tables + count, table_bytes + _stored_bytes(tensor)
     parameters = counts.total()
-    outside_bits = (parameters - in_layers) * _QUANTIZED_BITS["int8"]  # tables and the head never go below 8 bits
+    # Rounding leaves the tables as they are, and makes the head, tied or not, a matrix of 8 bits.
+    in_head = parameters - in_layers - in_tables + spec.tied_embeddings * spec.vocab_size * spec.hidden_size
+    outside_bits = 8 * table_bytes + in_head * _QUANTIZED_BITS["int8"]
     quantized = {kind: math.ceil((in_layers * bits + outside_bits) / 8) for kind, bits in _QUANTIZED_BITS.items()}
     cached_values = 2 * spec.layers * spec.kv_heads * spec.head_size if spec.causal else 0
     schemes = Counter(_scheme(t.scheme) for t in checkpoint.weights.values() if isinstance(t, QuantizedTensor))

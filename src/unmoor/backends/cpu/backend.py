@@ -17,7 +17,7 @@ from unmoor.backends.cpu.target import BYTE_CACHE, FLOAT8, FLOAT32, Format, Targ
 from unmoor.backends.protocol import IDLE_TOKENS, BackendOptions, Span
 from unmoor.errors import UnmoorError
 from unmoor.model.compact_head import with_compact_head
-from unmoor.model.graph import HIDDEN, LOGITS, TABLES, Graph
+from unmoor.model.graph import HIDDEN, LOGITS, TABLES, Graph, with_own_tables
 from unmoor.model.weights import QuantizedTensor
 
 _STEP_TOKENS, _STEP_OUTPUTS = 512, 256
@@ -32,14 +32,15 @@ class CpuBackend:
         if not 0 < threads <= _MOST_THREADS:
             raise UnmoorError(f"threads must be from 1 to {_MOST_THREADS}, not {threads}.")
         _check_sizes(graph, target)
-        if options.dtype != "float32" and not options.quantize:
-            graph = with_compact_head(graph)
         self.spec, self.block_size = spec, target.panel
         self.max_step_tokens = _STEP_TOKENS if spec.causal else max(_STEP_TOKENS, spec.context_length)
         self.max_step_outputs = _STEP_OUTPUTS if spec.causal else self.max_step_tokens
         cache_format = _cache_format(graph, options, target)
         with BUDGET.loading:
             cache = BUDGET.allot_cache(graph, options, target, cache_format, self.max_step_outputs)
+            graph = with_own_tables(graph)  # no weight is read before the model is known to fit
+            if options.dtype != "float32" and not options.quantize:
+                graph = with_compact_head(graph)
             self.pool = shared_pool(load_library(target), threads)
             self._batch = Batch(spec, target, self.max_step_tokens, cache)
             self._build(graph, Lowering(graph, options, self.pool, self._batch, cache))
