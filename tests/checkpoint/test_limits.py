@@ -1,6 +1,7 @@
 """A small file that declares or expands to something huge is refused, under a cap on memory and time."""
 
 import gzip
+import io
 import json
 import os
 import pickle
@@ -14,6 +15,7 @@ import torch
 from tests.checkpoint.judges import edit_json, tiny_model
 from tests.checkpoint.packing import edit_index, tar_of, unpack, zip_of
 from unmoor.checkpoint import open_checkpoint
+from unmoor.checkpoint.containers.inert_pickle import unpickle
 from unmoor.errors import CheckpointError
 
 pytestmark = pytest.mark.timeout(20, func_only=True)
@@ -66,6 +68,7 @@ def recalled(setup, use):
 
 
 RECALL = pickle.BINGET + b"\xff"
+ORDERED_DICT = b"ccollections\nOrderedDict\n"
 PICKLES = {
     "long bytes": (pickle.BINBYTES8 + HUGE.to_bytes(8, "little") + b".", "not a pickle"),
     "long bytearray": (pickle.BYTEARRAY8 + HUGE.to_bytes(8, "little") + b".", "not a pickle"),
@@ -73,9 +76,11 @@ PICKLES = {
     "deep tuple": (pickle.NONE + pickle.TUPLE1 * 500_000 + pickle.STOP, "nests over 32 levels"),
     "doubling tuple": (pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 30 + pickle.STOP, "repeats its values"),
     "copied dict": (
-        recalled(dict.fromkeys(range(20_000)), b"ccollections\nOrderedDict\n" + RECALL + pickle.TUPLE1 + pickle.REDUCE),
-        "repeats its values",
+        recalled([("a", 1)] * 20_000, ORDERED_DICT + RECALL + pickle.TUPLE1 + pickle.REDUCE),
+        "repeats its",
     ),
+    "long key": (pickle.dumps({"a" * 4097: 1}), "a key has over 4096 characters"),
+    "protocol 0": (pickle.dumps([], 0), "not a pickle"),
     "copied arguments": (recalled((0,) * 100_000, b"ca\nb\n" + RECALL + pickle.REDUCE), "repeats its values"),
     "copied name": (recalled("a" * 100_000, RECALL * 2 + pickle.STACK_GLOBAL), "repeats its values"),
     "classes": (b"ca\nb\n" * 1_000_000 + pickle.STOP, "repeats its values"),
@@ -86,6 +91,32 @@ PICKLES = {
 def test_a_pickle_that_claims_or_multiplies(nemo2, name):
     content, message = PICKLES[name]
     (nemo2 / "weights/.metadata").write_bytes(content)
+    assert_refused(nemo2, message)
+
+
+@pytest.mark.parametrize(
+    ("opening", "entry", "closing"),
+    [
+        (pickle.EMPTY_DICT, b"%sN" + pickle.SETITEM, b""),
+        (pickle.EMPTY_DICT + pickle.MARK, b"%sN", pickle.SETITEMS),
+        (pickle.MARK, b"%sN", pickle.DICT),
+        (pickle.EMPTY_SET + pickle.MARK, b"%s", pickle.ADDITEMS),
+        (pickle.MARK, b"%s", pickle.FROZENSET),
+        (ORDERED_DICT + pickle.MARK, b"%sN" + pickle.TUPLE2, pickle.LIST + pickle.TUPLE1 + pickle.REDUCE),
+    ],
+    ids=["item", "items", "dict", "set", "frozenset", "pairs"],
+)
+def test_keys_that_could_be_slow_to_hash_are_not_hashed(opening, entry, closing):
+    keys = ["name", ((1, 2), (3,)), 2**61 - 1, 2 * (2**61 - 1), 0.5, ([],)]  # the last has no hash at all
+    entries = b"".join(entry % pickle.dumps(key, 3)[2:-1] for key in keys)
+    loaded = unpickle(io.BytesIO(opening + entries + closing + pickle.STOP))
+    assert sorted(repr(key if isinstance(key, str) else key.args[0]) for key in loaded) == sorted(map(repr, keys))
+
+
+@pytest.mark.parametrize(("field", "message"), [("fqn", "not text"), ("offset", "at most 16 axes")])
+def test_a_torch_dist_key_that_is_a_large_tuple(nemo2, field, message):
+    with edit_index(nemo2 / "weights") as index:
+        vars(next(iter(index.storage_data)))[field] = (0,) * 1000
     assert_refused(nemo2, message)
 
 

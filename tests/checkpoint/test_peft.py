@@ -24,7 +24,7 @@ def adapt(folder, model_type, safe_serialization=True, **settings):
     [
         ("llama", {"target_modules": "all-linear"}),
         ("llama", {"use_rslora": True, "safe_serialization": False}),
-        ("llama", {"rank_pattern": {"1.self_attn.q_proj": 2}, "alpha_pattern": {"v_proj": 1}}),
+        ("llama", {"rank_pattern": {"1.self_attn.q_proj": 2}, "alpha_pattern": {r"0\..*": 9, "v_proj": 1}}),
         ("llama", {"modules_to_save": ["lm_head", "input_layernorm"]}),
         ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
         ("llama", {"target_modules": ["lm_head"]}),
@@ -45,6 +45,23 @@ def test_other_adapters_are_refused_by_name(setting, tmp_path):
     adapt(tmp_path, "llama")
     edit_json(tmp_path / "adapter/adapter_config.json", **setting)
     with pytest.raises(CheckpointError, match=next(iter(setting))):
+        open_checkpoint(tmp_path / "base", adapter=tmp_path / "adapter")
+
+
+@pytest.mark.timeout(20, func_only=True)
+@pytest.mark.parametrize("key", ["rank_pattern", "alpha_pattern"])
+def test_a_pattern_that_takes_too_long_is_refused(key, tmp_path, monkeypatch):
+    monkeypatch.setattr("unmoor.checkpoint.huggingface.patterns.MOST_SECONDS", 0.1)
+    adapt(tmp_path, "llama")
+    edit_json(tmp_path / "adapter/adapter_config.json", **{key: {"(.*)*!": 4}})
+    with pytest.raises(CheckpointError, match=f"{key}.*take over 0.1 s"):
+        open_checkpoint(tmp_path / "base", adapter=tmp_path / "adapter")
+
+
+def test_a_rank_that_the_matrices_do_not_have_is_refused(tmp_path):
+    adapt(tmp_path, "llama")
+    edit_json(tmp_path / "adapter/adapter_config.json", r=8)
+    with pytest.raises(CheckpointError, match="the rank 8"):
         open_checkpoint(tmp_path / "base", adapter=tmp_path / "adapter")
 
 

@@ -56,7 +56,7 @@ class Distributed:
         if "common.pt" in self._tree:
             return load_torch(self._tree.file("common.pt"))
         with parsing(self._tree.name):
-            if self.backend == "torch_dist" and (place := self._places.get(("common_state/shard_0_1", ()))):
+            if self.backend == "torch_dist" and (place := self._places.get(_place_key("common_state/shard_0_1"))):
                 return load_torch(self._region(place))[0]
         return {}
 
@@ -67,9 +67,9 @@ class Distributed:
             return unpickle(io.BytesIO(region.bytes())).state
 
     @cached_property
-    def _places(self) -> dict[tuple[str, tuple[int, ...]], Any]:
+    def _places(self) -> dict[tuple[str, str], Any]:
         places = self._metadata["storage_data"].items()
-        return {(index.state["fqn"], index.state.get("offset") or ()): place.state for index, place in places}
+        return {_place_key(index.state["fqn"], index.state.get("offset")): place.state for index, place in places}
 
     def _region(self, place: Any) -> Region:
         if place.get("transform_descriptors"):
@@ -83,8 +83,16 @@ class Distributed:
         for chunk in entry["chunks"]:
             corner, shape = checked_sizes(chunk.state["offsets"]), checked_sizes(chunk.state["sizes"])
             if all(shape):
-                tiles.append(Tile(corner, _saved_chunk(self._region(self._places[key, corner]), shape, dtype)))
+                region = self._region(self._places[_place_key(key, corner)])
+                tiles.append(Tile(corner, _saved_chunk(region, shape, dtype)))
         return check_tiles(Mosaic(f"{key} in {self._tree.name}", checked_sizes(entry["size"]), dtype, tiles))
+
+
+def _place_key(name: object, corner: Any = None) -> tuple[str, str]:
+    """Text alone, since a file could choose tuples that are slow to hash, or that all collide."""
+    if not isinstance(name, str):
+        raise ValueError("a chunk's name is not text")
+    return name, str(checked_sizes(corner or ()))
 
 
 def _saved_chunk(region: Region, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:

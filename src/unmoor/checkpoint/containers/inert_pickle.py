@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from unmoor.checkpoint.containers.region import checked_sizes
 
-_MAX_TUPLE_DEPTH = 32
+_MAX_TUPLE_DEPTH, _MAX_KEY_LENGTH = 32, 4096
 _ITEMS_PER_BYTE, _ITEM_ALLOWANCE = 4, 1_000_000
 _ITEMS_IN_A_CLASS = 200  # by its memory
 _SIZED = (tuple, list, dict, set, frozenset, str, bytes)
@@ -22,7 +22,7 @@ File = io.RawIOBase | io.BytesIO
 class Inert:
     """Stands in for an instance of the class `name`. The subclass itself stands in for a class, function or dtype."""
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "a key that is not text"  # for this class itself; see `_key`
     args: tuple[Any, ...] = ()
     state: Any = None
 
@@ -48,16 +48,35 @@ def dotted_name(value: object) -> str | None:
     return value.name if isinstance(value, type) and issubclass(value, Inert) else None
 
 
+def _key(value: object) -> str | Inert:
+    """Unmoor looks up nothing but text. Numbers and tuples can be slow to hash, or all collide, so they never are."""
+    if isinstance(value, str) and len(value) > _MAX_KEY_LENGTH:
+        raise ValueError(f"a key has over {_MAX_KEY_LENGTH} characters")
+    return value if isinstance(value, str | Inert) else Inert(value)
+
+
 class _Dict(dict[Any, Any]):
+    def __init__(self, pairs: Iterable[Any] = ()) -> None:
+        super().__init__((_key(key), value) for key, value in pairs)
+
     def __setstate__(self, state: Any) -> None:
         """A state dict carries version numbers here."""
 
 
 _CONTAINERS: Mapping[str, Callable[..., Any]] = {"collections.OrderedDict": _Dict, "torch.Size": checked_sizes}
-# The first allocates whatever its length field says, and the others share what they load with the whole process.
-_REFUSED_OPCODES = pickle.BYTEARRAY8 + pickle.EXT1 + pickle.EXT2 + pickle.EXT4
+_REFUSED_OPCODES = (
+    pickle.BYTEARRAY8  # allocates whatever its length field says
+    + pickle.PUT  # hashes a number of any size; protocol 0 alone has it, which torch.save cannot use
+    + (pickle.EXT1 + pickle.EXT2 + pickle.EXT4)  # share what they load with the whole process
+)
 _TUPLE_OPCODES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 _COPYING_OPCODES = pickle.REDUCE + pickle.NEWOBJ + pickle.NEWOBJ_EX + pickle.BUILD + pickle.STACK_GLOBAL
+# Where on the stack an opcode finds the values that it hashes.
+_KEYS = {
+    pickle.SETITEM[0]: slice(-2, -1),
+    **dict.fromkeys(pickle.SETITEMS + pickle.DICT, slice(0, None, 2)),
+    **dict.fromkeys(pickle.ADDITEMS + pickle.FROZENSET, slice(None)),
+}
 
 
 def _metered(opcode: int, load: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -76,6 +95,12 @@ def _metered(opcode: int, load: Callable[[Any], None]) -> Callable[[Any], None]:
         unpickler.count(unpickler.stack[-2:])
         load(unpickler)
 
+    def insert(unpickler: Any) -> None:
+        unpickler.stack[_KEYS[opcode]] = map(_key, unpickler.stack[_KEYS[opcode]])
+        load(unpickler)
+
+    if opcode in _KEYS:
+        return insert
     return make_tuple if opcode in _TUPLE_OPCODES else copy if opcode in _COPYING_OPCODES else load
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from unmoor.checkpoint.huggingface.config import Config
 from unmoor.checkpoint.huggingface.family import Family
 from unmoor.checkpoint.huggingface.files import load_weights
+from unmoor.checkpoint.huggingface.patterns import first_matches
 from unmoor.checkpoint.lora import merge_lora
 from unmoor.errors import CheckpointError
 from unmoor.model.weights import Tensor, Weights
@@ -44,13 +45,19 @@ def apply_adapter(folder: Path, stored: Weights, family: Family, exact: bool) ->
     # What remains was trained whole: modules_to_save, biases and resized tables.
     for name, tensor in adapter.items():
         merged[target(name.replace(".base_layer.", "."))] = tensor
-    for module, is_table, down, up in pairs:
+    modules = [module for module, *_ in pairs]
+    ranks = _by_module(config, "r", "rank_pattern", modules)
+    alphas = _by_module(config, "lora_alpha", "alpha_pattern", modules)
+    for (module, is_table, down, up), rank, alpha in zip(pairs, ranks, alphas, strict=True):
         name = target(f"{module}.weight")
         if up is None:
             raise CheckpointError(f"The adapter has only one of the two matrices for {module}.")
+        if down.shape[:1] != (rank,):
+            raise CheckpointError(f"{config.file} gives {module} the rank {rank:g}, but its matrix is {down.shape}.")
         if is_table or (family.transposed and name.startswith(f"{family.prefix}{family.layer}.")):
             down, up = _transposed(up), _transposed(down)
-        merged[name] = merge_lora(merged[name], down, up, _scale(config, module), name, exact)
+        scale = alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
+        merged[name] = merge_lora(merged[name], down, up, scale, name, exact)
     return merged
 
 
@@ -71,18 +78,15 @@ def _up_name(down: re.Match[str]) -> str:
     return f"{down[1]}.lora_{down[2].replace('A', 'B')}"
 
 
-def _scale(config: Config, module: str) -> float:
-    rank, alpha = _setting(config, "r", "rank_pattern", module), _setting(config, "lora_alpha", "alpha_pattern", module)
-    return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
-
-
-def _setting(config: Config, key: str, patterns_key: str, module: str) -> float:
-    patterns = Config(config.get(patterns_key, dict, {}), config.file)
+def _by_module(config: Config, key: str, patterns_key: str, modules: list[str]) -> list[float]:
+    """Each module's value: that of the first pattern to match the end of its name, or else that of `key`."""
+    exceptions = config.part(patterns_key)
     try:
-        pattern = next((each for each in patterns.values if re.fullmatch(rf"(.*\.)?({each})", module)), None)
-    except re.error:
-        config.refuse(patterns_key, "Its keys must be regular expressions.")
-    return config.number(key, 8) if pattern is None else patterns.number(pattern)
+        found = first_matches([rf"(.*\.)?({pattern})$" for pattern in exceptions.values], modules)
+    except ValueError as error:
+        raise CheckpointError(f"{config.file} has a {patterns_key} that cannot be used. {error}") from error
+    values = list(map(exceptions.number, exceptions.values))
+    return [values[found[module]] if module in found else config.number(key, 8) for module in modules]
 
 
 def _transposed(tensor: Tensor) -> Tensor:

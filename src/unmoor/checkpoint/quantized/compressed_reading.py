@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unmoor.checkpoint.huggingface.config import Config
+from unmoor.checkpoint.huggingface.patterns import first_matches
 from unmoor.checkpoint.quantized.compressed_writing import ELEMENTS
 from unmoor.checkpoint.quantized.packing import unpack_words
 from unmoor.checkpoint.quantized.stored import CODE_TYPES, Module, checked_matrix
@@ -46,14 +46,12 @@ def decode_compressed(config: Config, tensors: dict[str, Tensor]) -> bool:
         by_target |= dict.fromkeys(_names(groups.part(name), "targets"), group)
     _check_transforms(config.part("transform_config").part("config_groups"))
     modules = [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]
-    # A name goes before a pattern, and a pattern before a class.
-    broad = sorted((name for name in by_target if name.startswith("re:") or name == "Linear"), key="Linear".__eq__)
+    by_pattern = _by_pattern(by_target, modules)
     scattered = 0
     for name in modules:
-        if (target := next((t for t in (name, *broad) if t in by_target and _matches(name, t)), None)) is None:
+        if (own := by_target.get(name) or by_pattern.get(name) or by_target.get("Linear")) is None:
             raise CheckpointError(f"{name} is quantized, but none of config_groups has it among its targets.")
-        module = Module(name, tensors)
-        tensors[f"{name}.weight"] = weight = _decode(module, by_target[target])
+        tensors[f"{name}.weight"] = weight = _decode(Module(name, tensors), own)
         scattered += not isinstance(weight, QuantizedTensor)
     if scattered:
         logger.warning(
@@ -187,8 +185,10 @@ def _names(config: Config, key: str) -> list[str]:
     return config.get(key, list, [])
 
 
-def _matches(module: str, target: str) -> bool:
+def _by_pattern(by_target: dict[str, _Group], modules: list[str]) -> dict[str, _Group]:
+    targets = [target for target in by_target if target.startswith("re:")]
     try:
-        return bool(re.match(target[3:], module)) if target.startswith("re:") else target in (module, "Linear")
-    except re.error as error:
-        raise CheckpointError(f"config.json has the target {target!r}, which is no regular expression.") from error
+        found = first_matches([target.removeprefix("re:") for target in targets], modules)
+    except ValueError as error:
+        raise CheckpointError(f"config.json has targets that cannot be used. {error}") from error
+    return {module: by_target[targets[index]] for module, index in found.items()}
