@@ -116,6 +116,8 @@ def test_an_unknown_setting_gets_a_suggestion():
         ({"cache_tokens": "many"}, "cache_tokens"),
         ({"max_context": 10**9}, "max_context"),
         ({"memory_share": 0}, "memory_share"),
+        ({"chat_template": "chat.jinja"}, "text of a Jinja template"),
+        ({"chat_template": LLAMA / "chat.jinja"}, "text of a Jinja template"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused(options, message):

@@ -73,6 +73,9 @@ def load(
         if count is not None:
             whole_number(name, count, 1)
     real_number("memory_share", memory_share, 0.0001, 1)
+    if chat_template is not None and not (isinstance(chat_template, str) and "{" in chat_template):
+        # A file's name would be the whole prompt of every chat.
+        raise UnmoorError(f"chat_template takes the text of a Jinja template, and {chat_template!r:.80} is none.")
 
     opener = partial(open_checkpoint, source, tokenizer, adapter, heads=heads, exact_merge=bool(dtype))
     checkpoint = opener()

@@ -123,6 +123,14 @@ def test_tiktoken_reserves_its_first_ids_and_is_cut_to_size():
     assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (1256, 1, 2)
 
 
+def test_a_second_template_for_tools_is_read_from_where_transformers_saves_it(tmp_path):
+    theirs = AutoTokenizer.from_pretrained(LLAMA3_FOLDER)
+    theirs.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    theirs.save_pretrained(tmp_path)
+    ours = loading.load_tokenizer(tmp_path)
+    assert (ours.chat_template, ours.tool_template) == ("{{ messages }}", "{{ tools }}")
+
+
 def test_replacing_a_rule_leaves_the_original_alone():
     original = tokenizer_of("huggingface")
     assert [original.bos_id, *original.replace(adds_special_tokens=False).encode("a")] == original.encode("a")

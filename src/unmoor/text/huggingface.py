@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from unmoor.text.byte_level import bytes_of
+from unmoor.text.loading import TOOL_TEMPLATE_FILE
 from unmoor.text.tokenizer import REPLACE_EACH_BYTE, Tokenizer
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -200,7 +201,8 @@ def _post_processor(
 
 
 def _chat_templates(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, str]:
-    if "chat_template.jinja" in files:
-        return {"default": files["chat_template.jinja"].decode("utf-8-sig")}
+    names = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
+    if saved := {use: files[name].decode("utf-8-sig") for use, name in names.items() if name in files}:
+        return saved
     stored = config.get("chat_template") or []
     return {"default": stored} if isinstance(stored, str) else {entry["name"]: entry["template"] for entry in stored}

@@ -13,7 +13,8 @@ from unmoor.text.tokenizer import Tokenizer
 
 _VOCABULARIES = ({"tokenizer.json"}, {"tokenizer.model"}, {"vocab.txt"}, {"vocab.json", "merges.txt"})
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-HUGGINGFACE_FILES = (*sorted(name for names in _VOCABULARIES for name in names), *_SETTINGS, "config.json")
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+HUGGINGFACE_FILES = (*sorted(set().union(*_VOCABULARIES)), *_SETTINGS, TOOL_TEMPLATE_FILE, "config.json")
 _EXPECTED = "tokenizer.json, a SentencePiece .model, vocab.txt, or vocab.json with merges.txt"
 
 

@@ -43,7 +43,7 @@ _TIKTOKEN_PATTERNS = {
     "v1": r"[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
     "v2": "",
 }
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _ROLES = ("bos_token", "eos_token", "pad_token", "mask_token", "sep_token", "cls_token", "unk_token")
 
 
@@ -195,8 +195,8 @@ def _load(recipe: Recipe, fetch: bool) -> Tokenizer:
 def _huggingface_files(recipe: Recipe) -> dict[str, bytes] | None:
     for folder in recipe.folders:
         for inner in [*map(folder.under, _local_names(recipe.name)), folder]:
-            if loading.has_tokenizer(names := inner.names()):
-                return {name: inner.file(name).bytes() for name in names if name in loading.HUGGINGFACE_FILES}
+            if loading.has_tokenizer(inner.names()):
+                return {name: inner.file(name).bytes() for name in loading.HUGGINGFACE_FILES if name in inner}
     return None
 
 

@@ -90,7 +90,7 @@ def _wanted(name: str, listing: Collection[str], file: str | None, purpose: Purp
         matches = ([path for path in listing if re.fullmatch(pattern, path)] for pattern in patterns)
         return next(filter(None, matches), [])
 
-    described = [path for path in listing if path in {*HUGGINGFACE_FILES, "config.json"}]
+    described = [path for path in listing if path in HUGGINGFACE_FILES]
     if file:
         wanted = first_of(re.escape(file))
     elif purpose.startswith("tokenizer") and has_tokenizer(listing):
