@@ -111,6 +111,11 @@ def test_yaml_tags_are_data(written, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+def test_a_slip_in_yaml_is_placed_in_one_line(written):
+    with pytest.raises(CheckpointError, match=r"^.* is not valid YAML \(.* on line 2\)\. Repair it"):
+        load_yaml(written(b"a:\n\tb: 1\n"))
+
+
 @pytest.mark.parametrize(
     "pack",
     [

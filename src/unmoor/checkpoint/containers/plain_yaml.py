@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from unmoor.checkpoint.containers.region import Region, damaged, parsing
+from unmoor.errors import CheckpointError
 
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 16 << 20, 500_000, 64
 
@@ -23,8 +24,14 @@ _Loader.add_multi_constructor("", _Loader.construct_untagged)
 def load_yaml(region: Region) -> dict[Any, Any]:
     with parsing(region.name, yaml.YAMLError):
         text = region.bytes(_MAX_BYTES)
-        _check_size(text)
-        config = yaml.load(text, _Loader)
+        try:
+            _check_size(text)
+            config = yaml.load(text, _Loader)
+        except yaml.MarkedYAMLError as error:  # usually from an edit by hand
+            line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise CheckpointError(
+                f"{region.name} is not valid YAML ({error.problem}{line}). Repair it or download it again."
+            ) from error
     if not isinstance(config, dict):
         raise damaged(region.name, "it holds no settings")
     return config
