@@ -15,7 +15,6 @@ from unmoor.model.graph import weight_shapes
 from unmoor.model.spec import Spec
 from unmoor.model.weights import QuantizedTensor, Tensor, Weights
 
-TABLES = ("tokens", "positions", "token_types")
 EXTRA_LAYERS = ("pooler", "binary_head")  # BERT's, which the graph does not use
 
 

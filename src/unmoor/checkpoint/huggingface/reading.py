@@ -13,7 +13,7 @@ from unmoor.checkpoint.huggingface.config import Config, read_generation_config
 from unmoor.checkpoint.huggingface.families import FAMILIES
 from unmoor.checkpoint.huggingface.family import Family
 from unmoor.checkpoint.huggingface.files import load_weights
-from unmoor.checkpoint.huggingface.layout import EXTRA_LAYERS, TABLES, idle_shapes, role_of, slots, stored_name
+from unmoor.checkpoint.huggingface.layout import EXTRA_LAYERS, idle_shapes, role_of, slots, stored_name
 from unmoor.checkpoint.huggingface.peft import apply_adapter
 from unmoor.checkpoint.huggingface.pooling import read_pooling
 from unmoor.checkpoint.quantized.modelopt import without_idle_smoothing
@@ -22,6 +22,7 @@ from unmoor.checkpoint.quantized.reading import ADAPTER_REFUSAL, decode_folder, 
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.choices import FLOAT_TYPES
 from unmoor.errors import CheckpointError
+from unmoor.model.graph import TABLES
 from unmoor.model.spec import Spec
 from unmoor.model.weights import QuantizedTensor, Tensor
 from unmoor.text.loading import has_tokenizer, load_tokenizer

@@ -10,7 +10,7 @@ import numpy as np
 
 from unmoor.checkpoint.huggingface.families import FAMILIES
 from unmoor.checkpoint.huggingface.family import Fields
-from unmoor.checkpoint.huggingface.layout import TABLES, idle_shapes, stored_name
+from unmoor.checkpoint.huggingface.layout import idle_shapes, stored_name
 from unmoor.checkpoint.huggingface.matching import Match, find_match
 from unmoor.checkpoint.huggingface.writing import Contents, model_files, stored_tensors, text_files, write_folder
 from unmoor.checkpoint.quantized import modelopt
@@ -24,7 +24,7 @@ from unmoor.checkpoint.quantized.trtllm.writing import check_ranks, rank_files
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.checkpoint.staging import check_replaceable
 from unmoor.errors import CheckpointError
-from unmoor.model.graph import weight_shapes
+from unmoor.model.graph import TABLES, weight_shapes
 from unmoor.model.weights import QuantizedTensor, Weights
 
 # Loaders quantize only torch's Linear, which GPT-2 does not use. Its models are written as OPT, which equals it.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unmoor.checkpoint.huggingface.family import Family
-from unmoor.checkpoint.huggingface.layout import TABLES, stored_name
+from unmoor.checkpoint.huggingface.layout import stored_name
 from unmoor.errors import CheckpointError
-from unmoor.model.graph import weight_shapes
+from unmoor.model.graph import TABLES, weight_shapes
 from unmoor.model.spec import Spec
 
 Axis = Literal[0, 1] | None  # along which tensor parallelism cuts a weight

@@ -7,7 +7,6 @@ from unmoor.checkpoint.containers.plain_json import load_json
 from unmoor.checkpoint.containers.safetensors import load_safetensors
 from unmoor.checkpoint.containers.tree import Tree, open_tree
 from unmoor.checkpoint.huggingface.config import Config, read_generation_config
-from unmoor.checkpoint.huggingface.layout import TABLES
 from unmoor.checkpoint.quantized import modelopt
 from unmoor.checkpoint.quantized.matrices import join, take_rows
 from unmoor.checkpoint.quantized.provenance import read_provenance
@@ -16,7 +15,7 @@ from unmoor.checkpoint.quantized.trtllm.architectures import ARCHITECTURES, OTHE
 from unmoor.checkpoint.quantized.trtllm.ranks import Place, Ranks
 from unmoor.checkpoint.record import Checkpoint
 from unmoor.errors import CheckpointError
-from unmoor.model.graph import weight_shapes
+from unmoor.model.graph import TABLES, weight_shapes
 from unmoor.model.quantization import Scheme
 from unmoor.model.spec import Spec
 from unmoor.model.weights import Tensor
