@@ -48,7 +48,7 @@ def ctrl_c(process):
     os.killpg(process.pid, signal.SIGINT)
     status, log = ending(process)
     assert "Error" not in log, log
-    wait_until(lambda: not any(map(_is_alive, children)))
+    wait_until(lambda: not any(map(is_alive, children)))
     return status
 
 
@@ -59,7 +59,7 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-def _is_alive(process):
+def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
     return False

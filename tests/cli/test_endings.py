@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.checkpoint.file_server import FileServer
-from tests.cli.processes import HUNG_SECONDS, ctrl_c, ending, job, signal_at, wait_until
+from tests.cli.processes import HUNG_SECONDS, ctrl_c, ending, is_alive, job, signal_at, wait_until
 from tests.fixtures import SMOL, checkpoint_path
 from unmoor.checkpoint import open_checkpoint
 from unmoor.cli.main import run
@@ -50,6 +50,23 @@ def test_ctrl_c_while_the_kernels_compile(command, status, tmp_path):
         wait_until(lambda: any(map(is_compiling, psutil.Process(process.pid).children())))
         assert ctrl_c(process) == status
     assert not [*scratch.iterdir(), *tmp_path.rglob("*.zip")]
+
+
+def test_a_server_that_stops_while_the_kernels_compile_leaves_no_compiler(tmp_path):
+    with job("serve", *ANY_PORTS, LLAMA, "--device=cpu", env=os.environ | {"UNMOOR_CACHE": str(tmp_path)}) as process:
+        children = psutil.Process(process.pid).children
+        wait_until(lambda: any(map(is_compiling, children())))
+        compilers = children()
+        try:
+            for compiler in compilers:
+                compiler.suspend()  # so that none ends by itself
+            process.terminate()
+            assert ending(process)[0] == 0
+            wait_until(lambda: not any(map(is_alive, compilers)))
+        finally:
+            for compiler in compilers:
+                with suppress(psutil.NoSuchProcess):
+                    compiler.kill()
 
 
 def test_ctrl_c_ends_a_stream():

@@ -1,5 +1,6 @@
 """The compiled kernels: built once for each CPU and version of their source, and then loaded from the cache."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -138,6 +139,8 @@ def compile_objects(target: Target, names: Sequence[str]) -> dict[str, bytes]:
             command = [sys.executable, "-P", "-m", "unmoor.backends.cpu.kernels.build", *share]
             compiler = stack.enter_context(Popen(command, env=environment, stdout=PIPE, stderr=PIPE))
             stack.callback(compiler.kill)
+            atexit.register(compiler.kill)  # a server that stops does not wait for the thread that loads
+            stack.callback(atexit.unregister, compiler.kill)
             compilers[compiler] = share
         for compiler, share in compilers.items():
             archive, complaint = compiler.communicate()
