@@ -24,3 +24,7 @@ def pytest_collection_finish():
     """A full garbage collection over all that the tests import would stall every server in this process."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
