@@ -65,6 +65,16 @@ def test_narrow_weights_lose_nothing_in_float32(stored, target):
     np.testing.assert_allclose(logits(graph, target, dtype="float32"), reference_logits(graph, TOKENS), atol=3e-5)
 
 
+@every_target
+@pytest.mark.parametrize("stored", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_a_tied_head_gives_the_same_embeddings_as_a_table(stored, target):
+    tied = random_graph(GPT, dtype=stored)
+    untied = build_graph(replace(GPT, tied_embeddings=False), tied.weights)
+    np.testing.assert_array_equal(logits(tied, target), logits(untied, target))
+    with pytest.raises(IndexError):
+        logits(tied, target, [GPT.vocab_size])
+
+
 @with_targets(NARROW_FORMATS)
 @pytest.mark.parametrize("name", ["llama", "gpt", "wide"])
 def test_each_format_is_as_precise_as_its_width(name, options, target):

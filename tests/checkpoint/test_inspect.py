@@ -27,15 +27,16 @@ def test_the_size_is_what_transformers_counts(tmp_path, capsys):
     assert summary["memory_bytes"]["weights"]["stored"] == model.get_memory_footprint(return_buffers=False)
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("tied", [True, False])
-def test_the_estimate_for_int8_is_near_what_the_cpu_holds(tied, tmp_path, capsys):
+def test_the_estimate_is_near_what_the_cpu_holds(tied, quantize, tmp_path, capsys):
     sizes = {"vocab_size": 2000, "hidden_size": 256, "intermediate_size": 256}
     tiny_model("llama", tie_word_embeddings=tied, **sizes).save_pretrained(tmp_path)
     checkpoint = open_checkpoint(tmp_path)
     held = _weight_bytes(
-        build_graph(checkpoint.spec, checkpoint.weights), BackendOptions(quantize="int8"), Target.detect()
+        build_graph(checkpoint.spec, checkpoint.weights), BackendOptions(quantize=quantize), Target.detect()
     )
-    assert inspect(tmp_path, capsys)["memory_bytes"]["weights"]["int8"] == pytest.approx(held, rel=0.02)
+    assert inspect(tmp_path, capsys)["memory_bytes"]["weights"][quantize or "stored"] == pytest.approx(held, rel=0.02)
 
 
 def test_the_layout_and_tokenizer_of_a_nemo_file(capsys):

@@ -1,13 +1,11 @@
 """The one forward pass, as a list of ops over named values. Every value is `[tokens, width]`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from unmoor.errors import CheckpointError
 from unmoor.model.spec import Activation, Spec
-from unmoor.model.weights import Tensor, Weights, verified
+from unmoor.model.weights import Weights, verified
 
 
 @dataclass(frozen=True)
@@ -88,16 +86,6 @@ def build_graph(spec: Spec, weights: Weights) -> Graph:
     if spec.tied_embeddings:
         weights["head.weight"] = weights["tokens.weight"]
     return Graph(spec, weights, tuple(_body(spec)), tuple(_head(spec)))
-
-
-def with_own_tables(graph: Graph) -> Graph:
-    """Copies the tables that are views of a file, which may be overwritten while the model runs."""
-    weights = dict(graph.weights)
-    for name in weights.keys() & {f"{table}.weight" for table in TABLES}:
-        weights[name] = Tensor.of(np.require(weights[name].read(), requirements=["WRITEABLE"]))
-    if graph.weights.get("head.weight") is graph.weights["tokens.weight"]:  # mapping it again would double its memory
-        weights["head.weight"] = weights["tokens.weight"]
-    return replace(graph, weights=weights)
 
 
 def _body(spec: Spec) -> Iterator[Op]:

@@ -1,6 +1,7 @@
 """Runs a graph on this machine's cores. A step is one call into the kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +14,12 @@ from unmoor.backends.cpu.machine import usable_cores
 from unmoor.backends.cpu.matrix import float_format, matrix_format
 from unmoor.backends.cpu.program import SCRATCH_FLOATS, Program, shared_pool
 from unmoor.backends.cpu.sampler import Sampler
+from unmoor.backends.cpu.tables import PackedTable, separate_tables, with_copies
 from unmoor.backends.cpu.target import BYTE_CACHE, FLOAT8, FLOAT32, Format, Target, padded
 from unmoor.backends.protocol import IDLE_TOKENS, BackendOptions, Span
 from unmoor.errors import UnmoorError
 from unmoor.model.compact_head import with_compact_head
-from unmoor.model.graph import HIDDEN, LOGITS, TABLES, Graph, with_own_tables
+from unmoor.model.graph import HIDDEN, LOGITS, Graph
 from unmoor.model.weights import QuantizedTensor
 
 _STEP_TOKENS, _STEP_OUTPUTS = 512, 256
@@ -38,7 +40,9 @@ class CpuBackend:
         cache_format = _cache_format(graph, options, target)
         with BUDGET.loading:
             cache = BUDGET.allot_cache(graph, options, target, cache_format, self.max_step_outputs)
-            graph = with_own_tables(graph)  # no weight is read before the model is known to fit
+            tables = separate_tables(graph, options, target)
+            graph = with_copies(graph, tables)  # no weight is read before the model is known to fit
+            self._tables: dict[str, Any] = {name: graph.weights[f"{name}.weight"].read() for name in tables}
             if options.dtype != "float32" and not options.quantize:
                 graph = with_compact_head(graph)
             self.pool = shared_pool(load_library(target), threads)
@@ -56,9 +60,8 @@ class CpuBackend:
         self._sampler = (
             Sampler(self.pool, lowering.values[LOGITS], self._batch.outputs.size, self.program) if graph.head else None
         )
-        self._tables = {
-            name: graph.weights[f"{name}.weight"].read() for name in TABLES if f"{name}.weight" in graph.weights
-        }
+        if "tokens" not in self._tables:
+            self._tables["tokens"] = PackedTable(graph.weights["tokens.weight"], head=whole[-1])
 
     def logits(self, spans: Sequence[Span]) -> Sampler:
         if self._sampler is None:
@@ -113,7 +116,7 @@ def _cache_format(graph: Graph, options: BackendOptions, target: Target) -> Form
 def _check_sizes(graph: Graph, target: Target) -> None:
     spec = graph.spec
     widest, depth = max(spec.hidden_size, spec.ffn_size, spec.heads * spec.head_size), padded(spec.head_size)
-    per_position = 2 * target.tile_rows + 2 * (1 + depth / target.panel) / target.panel
+    per_position = 2 * target.tile_rows + 4 / target.panel
     scratch = max(per_position * padded(spec.context_length) + 64 * depth, 2 * padded(spec.vocab_size)) + 4096
     if widest > _WIDEST or scratch > SCRATCH_FLOATS:
         raise UnmoorError(

@@ -7,6 +7,7 @@ from weakref import WeakSet
 from unmoor.backends.cpu.cache import Cache, token_bytes
 from unmoor.backends.cpu.machine import free_memory
 from unmoor.backends.cpu.matrix import matrix_format
+from unmoor.backends.cpu.tables import separate_tables
 from unmoor.backends.cpu.target import Format, Target, padded
 from unmoor.backends.protocol import IDLE_TOKENS, BackendOptions
 from unmoor.backends.sizing import Sizing
@@ -49,9 +50,11 @@ os.register_at_fork(after_in_child=BUDGET.reset)
 
 
 def _weight_bytes(graph: Graph, options: BackendOptions, target: Target) -> int:
+    tables = separate_tables(graph, options, target)
+
     def row_bytes(name: str, width: int) -> int:
         if name in TABLES:
-            return width * graph.weights[f"{name}.weight"].dtype.itemsize
+            return width * graph.weights[f"{name}.weight"].dtype.itemsize if name in tables else 0
         return matrix_format(target, options, graph.weights, [name]).column_bytes(padded(width))
 
     matrices = {name.removesuffix(".weight"): t.shape for name, t in graph.weights.items() if len(t.shape) == 2}
