@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unmoor.engine.drafting import MAX_DRAFT, Drafter
+from unmoor.engine.drafting import MAX_DRAFT, Drafter, trim_to_spare_rows
 
 PASSAGE = list(range(100, 160))
 
@@ -34,6 +34,15 @@ def test_a_replacement_is_expected_until_the_model_drops_it():
 
 def test_a_passage_that_is_left_for_good_is_no_longer_followed():
     assert not drafter_after(PASSAGE, PASSAGE[:20] + list(range(1, 9))).draft(MAX_DRAFT, 1)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "drafting", "kept"), [(1, 1, 15), (4, 1, 12), (16, 1, 0), (21, 2, 3), (16, 8, 120)]
+)
+def test_a_few_sequences_draft_only_in_spare_rows(sequences, drafting, kept):
+    drafts = [PASSAGE[: MAX_DRAFT * (index < drafting)] for index in range(sequences)]
+    trim_to_spare_rows(drafts)
+    assert sum(map(len, drafts)) == kept
 
 
 few_tokens = st.lists(st.integers(0, 3), min_size=1, max_size=40)

@@ -7,6 +7,7 @@ replacement that it has seen to be made again.
 from itertools import count
 
 MAX_DRAFT = 15
+_TILE_ROWS, _CHEAP_ROWS = 8, 16  # that the kernels multiply at once, and while they wait for the weights
 
 # The chance that a guess is right, by how many tokens have matched. Each sequence learns its own from these.
 _FIRST_CHANCES = (0.25, 0.4, 0.55, 0.7, 0.9, 0.5)
@@ -23,7 +24,16 @@ def chance_needed(rows: int) -> float:
 
     A few rows ride along on one pass over the weights. Further on, each row costs nearly as much as it can gain.
     """
-    return 0.2 if rows <= 8 else 0.55 if rows <= 16 else 0.93
+    return 0.2 if rows <= _TILE_ROWS else 0.55 if rows <= _CHEAP_ROWS else 0.93
+
+
+def trim_to_spare_rows(drafts: list[list[int]]) -> None:
+    """If only a few sequences have a draft, rows past those that the step has to spare would slow all the others."""
+    if 2 * sum(map(bool, drafts)) < len(drafts):
+        spare = max(_CHEAP_ROWS - len(drafts), -len(drafts) % _TILE_ROWS)
+        for draft in filter(None, drafts):
+            del draft[spare:]
+            spare -= len(draft)
 
 
 class Drafter:

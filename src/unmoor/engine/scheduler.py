@@ -10,6 +10,7 @@ from typing import Any
 from unmoor.backends.protocol import Backend, Choice, Logits, Pick, RunsAhead, Span
 from unmoor.engine.cache import BlockPool
 from unmoor.engine.channel import Channel, News
+from unmoor.engine.drafting import trim_to_spare_rows
 from unmoor.engine.jobs import Generation, Job, Kind
 from unmoor.errors import EngineError, UnmoorError, for_the_log
 
@@ -182,12 +183,14 @@ class Scheduler:
         # Prompts fill the step, and leave no cheap rows for drafts.
         crowd = len(streams) + (self._shared_step_tokens if self._reading or self._waiting else 0)
         most_drafted = self._most_running // (self.running + bool(self._waiting)) - 1
-        for job in streams:  # preemption shortens the list from its end
+        drafts = [job.draft(most_drafted, crowd) for job in streams]
+        trim_to_spare_rows(drafts)
+        for job, draft in zip(streams, drafts, strict=False):  # preemption shortens the list from its end
             length, lease = len(job.tokens), job.lease
             if length > len(lease.blocks) * pool.size and not self._make_room(job):
                 break
             token_ids = job.tokens[-1:]
-            if (draft := job.draft(most_drafted, crowd)) and pool.grow(lease, length + len(draft)):
+            if draft and pool.grow(lease, length + len(draft)):
                 token_ids += draft
                 self.totals.drafted_tokens += len(draft)
             step.jobs.append(job)
