@@ -16,8 +16,9 @@ from unmoor.backends.protocol import BackendOptions
 from unmoor.model.graph import Activate, Attention, Embed, Graph, Linear, Mixture, Norm, Op
 from unmoor.model.weights import input_treatment
 
-# Rows in one task. A taller band shares each read of a panel more widely, until its inputs outgrow a core's own cache.
-_TALL_BAND, _SHORT_BAND, _BAND_BYTES = 256, 128, 512 << 10
+# Most rows in a task. A taller band shares each read of a panel more widely, until its inputs outgrow a core's cache.
+# They exceed a power of two so that the streams that join a chunk of a prompt need no band of their own.
+_TALL_BAND, _SHORT_BAND, _BAND_BYTES = 288, 144, 576 << 10
 _NO_NORM = records.Norm(records.NO_NORM, 0.0, ONCE, ONCE)
 
 

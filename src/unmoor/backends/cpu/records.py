@@ -98,7 +98,7 @@ class Multiply(NamedTuple):
     bias: Floats
     out: Value
     rows: Rows
-    band: int  # rows in one task
+    band: int  # most rows in one task
     upcoming: Longs  # for each panel, the address of the one that the same thread is likely to read next
     activation: int
     gated: int

@@ -82,5 +82,7 @@ _multiply_panel = by_element(_multiply_stored, nibbles=_multiply_nibbles)
 
 def multiply(op: Multiply, task: int, scratch: Pointer) -> None:
     band, panel = divmod(task, op.matrix.panels)
-    start, end = band * op.band, min((band + 1) * op.band, op.rows.size[0])
+    size = op.rows.size[0]
+    bands, tiles = -(-size // op.band), -(-size // TILE_ROWS)  # even bands give the threads even shares
+    start, end = tiles * band // bands * TILE_ROWS, min(tiles * (band + 1) // bands * TILE_ROWS, size)
     _multiply_panel(op.matrix.data + panel * op.matrix.panel_size, op, panel, start, end, scratch)
