@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
+from operator import truediv
 
 import unmoor
 from benchmarks.serving.engines import quantize_flags, serve_command
@@ -38,7 +39,7 @@ def in_python(model: unmoor.Model, prompts: list[str] | list[list[int]]) -> tupl
 
 
 def on_command_line(source: str, width: str, prompts: list[str]) -> tuple[float, int]:
-    """Start-up is taken off: the time in which the same command continues one word by one token."""
+    """Start-up is taken off: the least time in which the same command continues one word by one token."""
 
     def until_last_answer(texts: list[str], tokens: int) -> tuple[float, int]:
         command = [str(UNMOOR), "generate", source, *quantize_flags(width), "--json", "--ignore-eos"]
@@ -50,7 +51,7 @@ def on_command_line(source: str, width: str, prompts: list[str]) -> tuple[float,
             raise SystemExit("unmoor generate failed; its message is above.")
         return lines[-1][0] - started, sum(len(json.loads(line)["token_ids"]) for _, line in lines)
 
-    start_up, _ = until_last_answer(["Hello"], 1)
+    start_up, _ = min(until_last_answer(["Hello"], 1) for _ in range(2))
     seconds, tokens = until_last_answer(prompts, TOKENS)
     return seconds - start_up, tokens
 
@@ -87,8 +88,8 @@ def open_interfaces(model: unmoor.Model, source: str, width: str) -> Iterator[di
         }
 
 
-def measure(source: str, width: str, repeats: int) -> dict[str, dict[str, float]]:
-    """Tokens per second by interface and workload. The interfaces take turns, since a machine's speed drifts."""
+def measure(source: str, width: str, repeats: int) -> dict[str, dict[str, list[float]]]:
+    """Tokens per second by interface, workload and turn. They take turns, since a machine's speed drifts."""
     speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with (
         unmoor.load(source, quantize=None if width == "bf16" else width) as model,
@@ -103,14 +104,14 @@ def measure(source: str, width: str, repeats: int) -> dict[str, dict[str, float]
             if tokens != clients * TOKENS:
                 raise SystemExit(f"{name}: asked for {clients * TOKENS} tokens, and got {tokens}.")
             speeds[name][workload].append(tokens / seconds)
-    return {name: {key: statistics.median(runs) for key, runs in own.items()} for name, own in speeds.items()}
+    return speeds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.interfaces", description=__doc__)
     parser.add_argument("--model", default="360M", help="as for benchmarks.serving (default: 360M)")
     parser.add_argument("--width", default="int8", choices=WEIGHT_BITS, help="weight width (default: int8)")
-    parser.add_argument("--repeats", type=int, default=3, help="turns for each; the median counts (default: 3)")
+    parser.add_argument("--repeats", type=int, default=7, help="turns for each; the median counts (default: 7)")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -120,7 +121,8 @@ def main() -> None:
     for workload, clients in CLIENTS.items():
         header += [f"{clients} at once, tokens/s", "Ratio to engine"]
         for line, own in zip(lines, speeds.values(), strict=True):
-            line += [f"{own[workload]:,.0f}", f"{own[workload] / speeds[ENGINE][workload]:.2f}"]
+            ratios = map(truediv, own[workload], speeds[ENGINE][workload])
+            line += [f"{statistics.median(own[workload]):,.0f}", f"{statistics.median(ratios):.2f}"]
     print(f"{model.name}, {arguments.width}, {TOKENS} tokens in and {TOKENS} out, on {describe_machine()}\n")
     print(table(header, lines, text_columns=1))
 
