@@ -20,13 +20,15 @@ from tests.quantize.models import (
 from tests.reference import ReferenceBackend, reference_logits
 from tests.tiny import random_graph
 from unmoor.backends.protocol import Span
+from unmoor.backends.torch.functional import rounded
 from unmoor.backends.torch.grids import Grid
 from unmoor.errors import UnmoorError
 from unmoor.model.compact_head import with_compact_head
 from unmoor.model.graph import Linear
+from unmoor.model.quantization import Rounding
 from unmoor.model.spec import Experts
 from unmoor.model.weights import QuantizedTensor, Tensor
-from unmoor.quantize import calibration
+from unmoor.quantize import calibration, smoothing
 from unmoor.quantize.layout import blocks, shape_of
 from unmoor.quantize.model import planned_changes
 from unmoor.quantize.rounding import Rounded
@@ -120,7 +122,8 @@ def test_int4_leaves_a_head_that_the_engine_holds_in_bytes(shape, tmp_path):
     assert kept != graph.spec.tied_embeddings
 
 
-def test_static_scales_are_the_largest_magnitudes_seen(tmp_path):
+def test_static_scales_are_the_largest_magnitudes_seen_but_for_headroom(tmp_path, monkeypatch):
+    monkeypatch.setattr(smoothing, "with_headroom", lambda halves, _: halves.amax(0))
     graph = random_graph(LLAMA)
     result = quantized(graph, Recipe(algorithm="int8_sq", kv_cache=True), tmp_path)
     unrounded = {name: Tensor.of(tensor.read()) for name, tensor in matrices(result).items()}
@@ -147,6 +150,33 @@ def test_smoothing_tames_outlying_channels(tmp_path):
     awq, tame = Recipe(algorithm="int4_awq"), random_graph(LLAMA)
     errors = [logit_error(tame, quantized(model, awq, tmp_path / str(n))) for n, model in enumerate((graph, tame))]
     assert errors[0] < 1.3 * errors[1]
+
+
+def smoothquant_error(outlier, reach):
+    """On unseen inputs whose channels are mostly quiet, as after a gated activation."""
+    random = torch.Generator().manual_seed(0)
+    weight = torch.randn(64, 512, generator=random)
+    seen, unseen = (torch.randn(tokens, 512, generator=random) ** 3 for tokens in (64, 1024))
+    seen[0, 0], weight[:, 1] = outlier, 0
+    largest = reach(seen.abs().unflatten(0, (2, -1)).amax(1), weight)
+    factors = smoothing.smoothquant(weight, largest, unseen.square().mean(0), 0.5, lambda x: x)
+    inputs = rounded(unseen / factors, Rounding("int8", float((largest / factors).max()) / 127))
+    return (inputs @ Grid("int8", None, torch.float32).nearest(weight * factors).T - unseen @ weight.T).norm()
+
+
+def test_headroom_serves_inputs_that_calibration_did_not_see():
+    assert smoothquant_error(0, smoothing.with_headroom) < 0.7 * smoothquant_error(0, lambda halves, _: halves.amax(0))
+
+
+def test_the_ceiling_keeps_one_enormous_input_from_swamping_the_rest(monkeypatch):
+    error = smoothquant_error(3000, smoothing.with_headroom)
+    monkeypatch.setattr(smoothing, "CEILINGS", [1])
+    assert error < 0.7 * smoothquant_error(3000, smoothing.with_headroom)
+
+
+def test_fast_is_refused_where_it_would_change_nothing():
+    with pytest.raises(UnmoorError, match="either fast or samples"):
+        Recipe(algorithm="fp8", fast=True, samples=8)
 
 
 def test_bits_go_to_the_sensitive_matrices_within_the_budget():

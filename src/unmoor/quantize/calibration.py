@@ -74,7 +74,9 @@ class Inputs:
     def __init__(self, op: Linear, weight: Tensor) -> None:
         rows, columns = weight.shape
         self.op, self.weight, self.tokens = op, weight, 0
-        self.largest, self.magnitudes = torch.zeros(2, columns, device=weight.device)
+        self.total_weight = 0.0  # of the tokens
+        self.largest = torch.zeros(2, columns, device=weight.device)  # in two halves of the text
+        self.magnitudes = torch.zeros(columns, device=weight.device)
         self.covariance = torch.zeros(columns, columns, device=weight.device)
         # The inputs' products with the drift, for two halves of the text. Drift at the inputs is cheaper to sum.
         self.drift = torch.zeros(2, columns, rows if op.add else columns, device=weight.device)
@@ -82,7 +84,8 @@ class Inputs:
     def add(self, pair: Pair, weights: Tensor) -> None:
         wanted, got = pair.original.values, pair.quantized.values
         magnitudes = wanted[self.op.x].abs()
-        self.largest = torch.maximum(self.largest, magnitudes.amax(0))
+        for largest, half in zip(self.largest, magnitudes.chunk(2), strict=False):  # a lone token has one half
+            torch.maximum(largest, half.amax(0), out=largest)
         self.magnitudes += magnitudes.mean(0).float() * len(magnitudes)
         drift = (wanted[self.op.x] - got[self.op.x]).to(self.weight.dtype)
         if self.op.add:
@@ -90,6 +93,7 @@ class Inputs:
         x, drift = weighted(got[self.op.x].to(drift.dtype), weights), weighted(drift, weights)
         self.covariance += x.T @ x
         self.tokens += len(x)
+        self.total_weight += float(weights.sum())
         for total, x_half, drift_half in zip(self.drift, x.tensor_split(2), drift.tensor_split(2), strict=True):
             total += x_half.T @ drift_half
 
@@ -175,8 +179,12 @@ class BlockQuantizer:
         weight = self.original.weight(op).float()
         weight += inputs.correction(order, factor)
 
-        factors = self._smoothing(inputs, weight, factor.diagonal().square()[order.argsort()], grid, fold)
-        largest_inputs = inputs.largest
+        factors, largest_inputs = None, inputs.largest.amax(0)
+        if self.job.smooths(op, fold):
+            if self.algorithm.smoothing == "smoothquant":
+                largest_inputs = smoothing.with_headroom(inputs.largest, weight)
+            costs = factor.diagonal().square()[order.argsort()]
+            factors = self._smoothing(inputs, largest_inputs, weight, costs, grid, fold)
         del inputs.covariance, inputs.drift
         if factors is not None:
             weight *= factors
@@ -201,15 +209,15 @@ class BlockQuantizer:
             self.quantized.matrices[op] = Matrix(expanded.to(self.quantized.dtype), inverse, rounding)
         self._keep(op, rounded, factors, fold)
 
-    def _smoothing(self, inputs: Inputs, weight: Tensor, costs: Tensor, grid: Grid, fold: Fold | None) -> Tensor | None:
-        if not self.job.smooths(inputs.op, fold):
-            return None
-
+    def _smoothing(
+        self, inputs: Inputs, largest_inputs: Tensor, weight: Tensor, costs: Tensor, grid: Grid, fold: Fold | None
+    ) -> Tensor:
         def pool(statistic: Tensor) -> Tensor:
             return fold.pool(statistic, self.original.graph.spec) if fold else statistic
 
         if self.algorithm.smoothing == "smoothquant":
-            factors = smoothing.smoothquant(weight, inputs.largest, self.job.recipe.smoothing_alpha, pool)
+            alpha = self.job.recipe.smoothing_alpha
+            factors = smoothing.smoothquant(weight, largest_inputs, costs / (inputs.total_weight or 1), alpha, pool)
         elif self.algorithm.smoothing == "awq":
             factors = smoothing.awq(weight, inputs.magnitudes, inputs.covariance, grid, pool)
         else:

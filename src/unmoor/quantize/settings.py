@@ -42,7 +42,7 @@ class Recipe:
     calibration: str | Path | None = None  # a file or a hub data set; None has the model write its own text
     samples: int | None = None  # the most to use
     sequence_length: int = 512  # the most tokens in a sample
-    batch_size: int | None = None  # samples computed at once, which changes only memory and speed
+    batch_size: int | None = None  # samples computed at once, which trades memory for speed
     group: int | None = None  # None is 128 for AWQ, and a choice for each matrix for int4
     bits: float = 4.75  # int4's budget for each weight of the blocks, scales and zero points included
     smoothing_alpha: float = 0.5
@@ -70,3 +70,5 @@ class Recipe:
                 raise UnmoorError(f"The algorithm none only exports, so it cannot take {name}. Leave one of them out.")
             if self.algorithm not in (takers := _TAKERS.get(name, [*ALGORITHMS])):
                 raise UnmoorError(f"Only {', '.join(takers)} can take {name}. Leave it out for {self.algorithm}.")
+        if self.fast and self.samples and self.algorithm != "int4":
+            raise UnmoorError(f"For {self.algorithm}, fast only means fewer samples. Give either fast or samples.")

@@ -12,10 +12,39 @@ Pool = Callable[[Tensor], Tensor]
 BALANCE = 0.125  # theory says a quarter, but feedback from a coarsely rounded column widens the others' ranges
 AWQ_ROWS = 512  # enough to rank the exponents
 LARGEST_FACTOR = 2.0**7
+HEADROOM_QUANTILE = 0.99
+CEILINGS = [2 ** (-step / 2) for step in range(13)]  # as shares of the largest input after plain SmoothQuant
 
 
-def smoothquant(weight: Tensor, largest_inputs: Tensor, alpha: float, pool: Pool) -> Tensor:
-    return _centred(_positive(pool(largest_inputs)) ** alpha / _positive(pool(weight.abs().amax(0))) ** (1 - alpha))
+def with_headroom(largest_inputs: Tensor, weight: Tensor) -> Tensor:
+    """How large each input may get on other text, from its largest in two halves of this one, `[2, columns]`.
+
+    Smoothing leaves a quiet channel little room, and other text often wakes one. So every channel gets the margin by
+    which the halves differ in the least steady ones, measured by its effect on the outputs.
+    """
+    effects = _positive(torch.linalg.vector_norm(weight, dim=0))
+    effects = effects.maximum(effects.median() / 16)  # or a pruned column's margin would set the step for all
+    surprises = (largest_inputs[0] - largest_inputs[1]).abs() * effects
+    return largest_inputs.amax(0) + surprises.quantile(HEADROOM_QUANTILE) / effects
+
+
+def smoothquant(weight: Tensor, largest_inputs: Tensor, costs: Tensor, alpha: float, pool: Pool) -> Tensor:
+    """SmoothQuant's factors, raised for the channels that would still stand out.
+
+    The largest input sets the step for all the others. Channels above a ceiling are brought down to it, and the
+    ceiling is the one at which the errors of rounding the inputs and the weights add up to least. `costs` are what
+    an error in each column costs for a token.
+    """
+    largest, sizes = _positive(pool(largest_inputs)), weight.abs()
+    plain = largest**alpha / _positive(pool(sizes.amax(0))) ** (1 - alpha)
+    energies, top = weight.square().sum(0), (largest / plain).max()
+
+    def cost(factors: Tensor) -> float:
+        of_inputs = (largest / factors).max().square() * (energies @ factors.square())
+        of_weights = (sizes * factors).amax(1).square().sum() * (costs @ factors**-2)
+        return float(of_inputs + of_weights)
+
+    return min((_centred(plain.maximum(largest / (top * ceiling))) for ceiling in CEILINGS), key=cost)
 
 
 def balanced(weight: Tensor, costs: Tensor, pool: Pool) -> Tensor:
