@@ -1,1 +1,1 @@
-"""The accuracy of quantized models, judged by transformers: ours as written, and Model Optimizer's."""
+"""The accuracy of quantized models, judged by transformers: ours, Model Optimizer's and llm-compressor's."""

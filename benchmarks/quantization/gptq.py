@@ -4,14 +4,10 @@ import argparse
 import time
 from pathlib import Path
 
-from datasets import Dataset
-from llmcompressor import oneshot
-from llmcompressor.modifiers.gptq import GPTQModifier
 from transformers import AutoTokenizer
 
-from benchmarks.quantization.judge import WINDOW, load
-
-WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
+from benchmarks.quantization.compressor import compress, scheme_of
+from benchmarks.quantization.judge import WINDOW
 
 
 def main():
@@ -21,17 +17,10 @@ def main():
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--samples", type=int, default=64)
     args = parser.parse_args()
-    started, tokenizer, model = time.perf_counter(), AutoTokenizer.from_pretrained(args.model), load(args.model)
+    started, tokenizer = time.perf_counter(), AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer(args.calibration.read_text(encoding="utf-8"), verbose=False).input_ids
     samples = [ids[at : at + WINDOW] for at in range(0, args.samples * WINDOW, WINDOW)]
-    oneshot(
-        model=model,
-        processor=tokenizer,
-        dataset=Dataset.from_dict({"input_ids": samples, "attention_mask": [[1] * len(one) for one in samples]}),
-        recipe=GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": WEIGHTS}}, ignore=["lm_head"]),
-        num_calibration_samples=len(samples),
-        output_dir=args.out,
-    )
+    compress(args.model, samples, "gptq", scheme_of("int4_awq", 32), args.out)
     print(f"{time.perf_counter() - started:.0f} s")
 
 

@@ -1,4 +1,4 @@
-"""Model Optimizer's simulation of each algorithm. It runs in an environment of its own, without Unmoor."""
+"""Model Optimizer's simulation of an algorithm. It runs in an environment of its own, without Unmoor."""
 
 import copy
 import json
@@ -9,13 +9,14 @@ import torch
 
 from benchmarks.quantization.judge import Judge, judging_parser, load
 
+ALPHAS = (0.5, 0.8, 1.0)  # NeMo's default, llm-compressor's examples' and Model Optimizer's default
 CONFIGS = {
-    "fp8": mtq.FP8_DEFAULT_CFG,
-    "fp8_dynamic": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG,
-    "int8": mtq.INT8_DEFAULT_CFG,
-    "int8_sq": mtq.INT8_SMOOTHQUANT_CFG | {"algorithm": {"method": "smoothquant", "alpha": 0.5}},
-    "int4_awq": mtq.INT4_AWQ_CFG,
-    "w4a8_awq": mtq.W4A8_AWQ_BETA_CFG,
+    "fp8": [mtq.FP8_DEFAULT_CFG],
+    "fp8_dynamic": [mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG],
+    "int8": [mtq.INT8_DEFAULT_CFG],
+    "int8_sq": [mtq.INT8_SMOOTHQUANT_CFG | {"algorithm": {"method": "smoothquant", "alpha": a}} for a in ALPHAS],
+    "int4_awq": [mtq.INT4_AWQ_CFG],
+    "w4a8_awq": [mtq.W4A8_AWQ_BETA_CFG],
 }
 
 
@@ -31,7 +32,7 @@ def main():
     parser = judging_parser(__doc__, None)
     parser.add_argument("--samples", type=Path, required=True, help="token ids, as JSON")
     parser.add_argument("--group", type=int, required=True)
-    parser.add_argument("algorithms", nargs="+", choices=CONFIGS)
+    parser.add_argument("algorithm", choices=CONFIGS)
     args = parser.parse_args()
     judge, samples = Judge(args.model, args.text, args.windows), json.loads(args.samples.read_text())
 
@@ -39,9 +40,9 @@ def main():
         for sample in samples:
             model(torch.tensor([sample]), logits_to_keep=1)
 
-    for algorithm in args.algorithms:
-        model = mtq.quantize(load(args.model), with_group(CONFIGS[algorithm], args.group), calibrate)
-        judge.report(f"Model Optimizer {algorithm}", model)
+    for config in CONFIGS[args.algorithm]:
+        model = mtq.quantize(load(args.model), with_group(config, args.group), calibrate)
+        judge.report(f"Model Optimizer {args.algorithm}, {config['algorithm']}", model)
 
 
 if __name__ == "__main__":
