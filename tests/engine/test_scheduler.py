@@ -156,6 +156,18 @@ def test_a_step_starts_before_the_last_is_settled_and_none_is_wasted():
     assert leads == [0, 1, 1, 1, 1, 0]
 
 
+def test_a_draft_that_would_be_trimmed_away_does_not_stop_steps_from_starting_early():
+    scheduler = Scheduler(backend := HastyBackend(lambda history: np.eye(1, VOCAB, history[-1])[0]))
+    settings = Settings(max_tokens=30, temperature=0)
+    add(scheduler, [[65] * 10], settings)
+    add(scheduler, [[66]] * 15, replace(settings, presence_penalty=0.1))  # these never draft
+    leads = []
+    while scheduler.requests:
+        scheduler.step()
+        leads.append(len(backend.steps) - scheduler.totals.steps)
+    assert leads == [0, *[1] * 28, 0]
+
+
 def test_prefixes_with_the_same_hash_share_no_block():
     one, other = [0, 1], [2**61 - 1, 1]
     assert hash(tuple(one)) == hash(tuple(other))

@@ -7,7 +7,8 @@ replacement that it has seen to be made again.
 from itertools import count
 
 MAX_DRAFT = 15
-_TILE_ROWS, _CHEAP_ROWS = 8, 16  # that the kernels multiply at once, and while they wait for the weights
+_TILE_ROWS = 8  # the kernels multiply this many rows at once
+_CHEAP_ROWS = 16  # a step of up to this many mostly waits for the weights
 
 # The chance that a guess is right, by how many tokens have matched. Each sequence learns its own from these.
 _FIRST_CHANCES = (0.25, 0.4, 0.55, 0.7, 0.9, 0.5)

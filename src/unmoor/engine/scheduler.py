@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -183,8 +183,7 @@ class Scheduler:
         # Prompts fill the step, and leave no cheap rows for drafts.
         crowd = len(streams) + (self._shared_step_tokens if self._reading or self._waiting else 0)
         most_drafted = self._most_running // (self.running + bool(self._waiting)) - 1
-        drafts = [job.draft(most_drafted, crowd) for job in streams]
-        trim_to_spare_rows(drafts)
+        drafts = _drafts(streams, most_drafted, crowd)
         for job, draft in zip(streams, drafts, strict=False):  # preemption shortens the list from its end
             length, lease = len(job.tokens), job.lease
             if length > len(lease.blocks) * pool.size and not self._make_room(job):
@@ -206,9 +205,9 @@ class Scheduler:
         if self._reading or self._waiting or any(len(span.token_ids) > 1 for span in step.spans):
             return {}
         jobs = {row: job for row, job in enumerate(step.jobs) if job.goes_on}
-        if any(job.draft(1, len(jobs)) or not self.pool.grow(job.lease, len(job.tokens) + 1) for job in jobs.values()):
+        if any(_drafts(jobs.values(), 1, len(jobs))):
             return {}
-        return jobs
+        return jobs if all(self.pool.grow(job.lease, len(job.tokens) + 1) for job in jobs.values()) else {}
 
     def _run_ahead(self, backend: RunsAhead, picks: list[Pick], jobs: dict[int, Generation]) -> list[Choice]:
         spans = [Span([0], len(job.tokens), job.lease.blocks, 1) for job in jobs.values()]
@@ -371,3 +370,9 @@ class Scheduler:
             logger.error("A request failed with %s", for_the_log(error))
             error = EngineError(f"The request failed with an internal {type(error).__name__}; the log has the details.")
         self.end(job.channel, error)
+
+
+def _drafts(streams: Iterable[Generation], most: int, crowd: int) -> list[list[int]]:
+    drafts = [job.draft(most, crowd) for job in streams]
+    trim_to_spare_rows(drafts)
+    return drafts
