@@ -1,6 +1,7 @@
 """A sequence's logits are the same bits however the work was arranged."""
 
 import functools
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -42,3 +43,16 @@ def test_batching_chunking_placement_and_threads_change_no_bit(name, options, ta
             done[i] += len(chunk)
             rows.append(want[i][done[i] - spans[-1].outputs : done[i]])
         assert together.logits(spans).numpy().tobytes() == np.concatenate(rows).tobytes()
+
+
+@with_targets([{}, {"quantize": "int4"}])
+def test_uneven_bands_of_rows_and_long_lists_of_blocks_change_no_bit(options, target):
+    """The longest span takes two bands, as do the experts that most of its rows go to."""
+    spec = replace(SPECS["experts as routed"], context_length=512, windows=(None, 300))
+    backend = CpuBackend(random_graph(spec, True), BackendOptions(threads=1, cache_tokens=512, **options), target)
+    ids, blocks = Random(0).choices(range(spec.vocab_size), k=509), range(backend.block_count)
+    spans = [Span(chunk := ids[start : start + 50], start, blocks, len(chunk)) for start in range(0, len(ids), 50)]
+    want = np.concatenate([backend.logits([span]).numpy() for span in spans])
+    for length in (509, 289):
+        got = backend.logits([Span(ids[:length], 0, blocks[::-1], 256)]).numpy()
+        assert got.tobytes() == want[length - 256 : length].tobytes()
