@@ -89,9 +89,9 @@ class Arena:
         taken, self._free = self._free[:size], self._free[padded(size) :]
         return taken.view(dtype).reshape(shape)
 
-    def copy(self, array: NDArray[Any], size: int = 0) -> NDArray[Any]:
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
         """A vector, padded with zeros."""
-        result = self.zeros(padded(max(size, len(array))), array.dtype)
+        result = self.zeros(padded(len(array)), array.dtype)
         result[: len(array)] = array
         return result
 
