@@ -29,6 +29,8 @@ from unmoor.backends.cpu.target import SIZES, Format
 _STORED = {element: ir.IntType(8 * size) for element, size in SIZES.items()} | {"f32": F32, "f16": ir.HalfType()}
 _SCALARS = {"f32": types.float32, "i32": types.int32, "i64": types.int64}
 _FLOATING = ("f32", "f16", "bf16", "f8")
+# Zen streams fastest into its first-level cache. Others can wait for few lines there, and so fetch into the second.
+_LOCALITY = 3 if TARGET.cpu.startswith("znver") else 2
 
 
 def _at(b: Emitter, pointer: Operand, index: ir.Value, kind: ir.Type = I8) -> ir.Value:
@@ -190,9 +192,9 @@ def splat_words(b: Emitter, x: Operand, sums: Operand) -> ir.Value:
 
 @primitive(types.none)
 def prefetch(b: Emitter, at: Operand) -> None:
-    """Starts to bring the line at an address into the second-level cache. Any address is safe."""
+    """Starts to bring the line at an address into the core's caches. Any address is safe."""
     pointer = b.inttoptr(b.scalar(at), I8.as_pointer())
-    b.invoke_named("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    b.invoke_named("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(_LOCALITY), I32(1))
 
 
 @primitive(types.none)
