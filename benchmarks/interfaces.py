@@ -14,7 +14,7 @@ from itertools import product
 from operator import truediv
 
 import unmoor
-from benchmarks.serving.engines import quantize_flags, serve_command
+from benchmarks.serving.engines import serve_command, width_flags
 from benchmarks.serving.load import MODEL_NAME
 from benchmarks.serving.models import WEIGHT_BITS, Model
 from benchmarks.serving.processes import UNMOOR, server
@@ -42,7 +42,7 @@ def on_command_line(source: str, width: str, prompts: list[str]) -> tuple[float,
     """Start-up is taken off: the least time in which the same command continues one word by one token."""
 
     def until_last_answer(texts: list[str], tokens: int) -> tuple[float, int]:
-        command = [str(UNMOOR), "generate", source, *quantize_flags(width), "--json", "--ignore-eos"]
+        command = [str(UNMOOR), "generate", source, *width_flags(width), "--json", "--ignore-eos"]
         command += [f"--max-tokens={tokens}", *(f"--prompt={text}" for text in texts)]
         started = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
@@ -92,7 +92,7 @@ def measure(source: str, width: str, repeats: int) -> dict[str, dict[str, list[f
     """Tokens per second by interface, workload and turn. They take turns, since a machine's speed drifts."""
     speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with (
-        unmoor.load(source, quantize=None if width == "bf16" else width) as model,
+        unmoor.load(source, **{"dtype": "bfloat16"} if width == "bf16" else {"quantize": width}) as model,
         open_interfaces(model, source, width) as interfaces,
     ):
         # Every prompt is new, so that the prefix cache gains nothing.

@@ -11,7 +11,7 @@ from itertools import product
 
 import psutil
 
-from benchmarks.serving.engines import quantize_flags, serve_command
+from benchmarks.serving.engines import serve_command, width_flags
 from benchmarks.serving.load import Request, run_over_http
 from benchmarks.serving.models import WEIGHT_BITS, Model
 from benchmarks.serving.processes import UNMOOR, server
@@ -29,7 +29,7 @@ class Start:
 
 
 def generate_one_token(model: Model, width: str, environment: dict[str, str]) -> Start:
-    command = [str(UNMOOR), "generate", model.source, *quantize_flags(width), "--prompt", PROMPT]
+    command = [str(UNMOOR), "generate", model.source, *width_flags(width), "--prompt", PROMPT]
     command += ["--max-tokens", "1", "--temperature", "0"]
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()

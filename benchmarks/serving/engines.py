@@ -46,11 +46,11 @@ def serve_command(source: str | Path, width: str) -> tuple[list[object], int]:
     """The `unmoor serve` command for a model on free ports, and its HTTP port."""
     http, grpc, metrics = free_ports(3)
     ports = ["--http-port", http, "--grpc-port", grpc, "--metrics-port", metrics]
-    return [UNMOOR, "serve", source, "--name", MODEL_NAME, *quantize_flags(width), *ports], http
+    return [UNMOOR, "serve", source, "--name", MODEL_NAME, *width_flags(width), *ports], http
 
 
-def quantize_flags(width: str) -> list[str]:
-    return [] if width == "bf16" else ["--quantize", width]
+def width_flags(width: str) -> list[str]:
+    return ["--dtype", "bfloat16"] if width == "bf16" else ["--quantize", width]
 
 
 @dataclass(frozen=True)
