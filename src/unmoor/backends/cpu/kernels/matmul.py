@@ -46,10 +46,10 @@ def _multiply_band(op: Multiply, panel: int, start: int, end: int, w: Pointer, s
     # Every tile fetches its share of the next panel, so that memory stays busy while this one is reused.
     share = op.matrix.panel_size * size_of(op.matrix.data) // -(-(end - start) // TILE_ROWS)
     stream = Stream(pages, 1, op.matrix.depth // chunk_size(op.x.data), pages + 1, -(-LINE * share // size))
-    for i in range(0, PANEL, LINE // 4):
+    for i in range(0, PANEL, LINE // 4):  # these lie apart from the weights, and would be missed after the first tile
         prefetch(address(op.bias + panel * PANEL + i))
         prefetch(address(op.matrix.scales + panel * PANEL + i))
-    prefetch(address(op.upcoming + panel + 8))
+    prefetch(address(op.upcoming + panel) + LINE)
     for row in range(start, min(start + TILE_ROWS, end)):
         _claim_destination(op, row, panel)
     for first in range(start, end, TILE_ROWS):
