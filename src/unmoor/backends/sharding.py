@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from unmoor.checkpoint.containers.arrays import StripedTensor
 from unmoor.errors import UnmoorError
-from unmoor.model.graph import Attention, Embed, Graph, Linear, Mixture, Norm, Op
+from unmoor.model.graph import TABLES, Attention, Embed, Graph, Linear, Mixture, Norm, Op
 from unmoor.model.quantization import Quantized
 from unmoor.model.spec import Spec
 from unmoor.model.weights import QuantizedTensor, Tensor
@@ -71,7 +71,7 @@ def shard(graph: Graph, share: Share, convert: Callable[[str, Tensor], Tensor] =
             continue
         if kind != "smoothing" and (rows := _own_rows(role, spec, local, share)):
             tensor = _rows(tensor, rows)
-        if kind == "weight" and len(tensor.shape) == 2 and layer not in ("tokens", "positions", "token_types"):
+        if kind == "weight" and len(tensor.shape) == 2 and layer not in TABLES:
             tensor = convert(layer, tensor)
         if role in _SUMMED and kind != "bias" and parts > 1:
             width = tensor.shape[-1] // parts
@@ -92,7 +92,7 @@ def _layer_names(ops: Sequence[Op]) -> Iterator[str]:
     for op in ops:
         match op:
             case Embed():
-                yield from ("tokens", "positions", "token_types")
+                yield from TABLES
             case Norm():
                 yield op.name
             case Linear():

@@ -21,8 +21,7 @@ _HELD_AS = {FLOAT32: "float32", FLOAT16: "float16", BFLOAT16: "bfloat16", BFLOAT
 def separate_tables(graph: Graph, options: BackendOptions, target: Target) -> list[str]:
     """The tables that need memory of their own: all, unless a tied head holds the tokens' exactly."""
     weights, names = graph.weights, [name for name in TABLES if f"{name}.weight" in graph.weights]
-    is_tied = graph.head and weights["head.weight"] is weights["tokens.weight"]
-    if is_tied and not is_quantized(weights):  # or the head may yet be turned into bytes
+    if graph.head and _is_tied(graph) and not is_quantized(weights):  # or the head may yet be turned into bytes
         held_as = _HELD_AS.get(matrix_format(target, options, weights, ["head"]))
         if held_as == weights["tokens.weight"].dtype.name:
             names.remove("tokens")
@@ -31,9 +30,16 @@ def separate_tables(graph: Graph, options: BackendOptions, target: Target) -> li
 
 def with_copies(graph: Graph, tables: Sequence[str]) -> Graph:
     """A tied head is then packed from the copy, so that the file is not mapped twice."""
-    originals = {id(tensor): tensor for tensor in (graph.weights[f"{name}.weight"] for name in tables)}
-    copies = {key: Tensor.of(np.require(tensor.read(), requirements="W")) for key, tensor in originals.items()}
-    return replace(graph, weights={name: copies.get(id(tensor), tensor) for name, tensor in graph.weights.items()})
+    weights = dict(graph.weights)
+    for name in tables:
+        weights[f"{name}.weight"] = Tensor.of(np.require(weights[f"{name}.weight"].read(), requirements="W"))
+    if _is_tied(graph):
+        weights["head.weight"] = weights["tokens.weight"]
+    return replace(graph, weights=weights)
+
+
+def _is_tied(graph: Graph) -> bool:
+    return graph.weights.get("head.weight") is graph.weights["tokens.weight"]
 
 
 class PackedTable:
