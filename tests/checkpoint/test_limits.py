@@ -77,7 +77,7 @@ PICKLES = {
     "doubling tuple": (pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 30 + pickle.STOP, "repeats its values"),
     "copied dict": (
         recalled([("a", 1)] * 20_000, ORDERED_DICT + RECALL + pickle.TUPLE1 + pickle.REDUCE),
-        "repeats its",
+        "repeats its values",
     ),
     "long key": (pickle.dumps({"a" * 4097: 1}), "a key has over 4096 characters"),
     "protocol 0": (pickle.dumps([], 0), "not a pickle"),
